@@ -1,0 +1,1 @@
+"""What two or more scripts need, and the Python API."""
