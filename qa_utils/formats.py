@@ -37,24 +37,25 @@ def read_records(source: str, encoding: str, question_columns: set[str]) -> Iter
             raise UserError(f"{source}, {place}: not laid out as any known format ({problem})") from error
 
 
-def _flatten(place: str, value: Any) -> Iterator[tuple[str, Record]]:
+def _flatten(place: str, value: Any, noun: str = "record") -> Iterator[tuple[str, Record]]:
     if isinstance(value, list):
         for number, item in enumerate(value, 1):
-            yield from _flatten(f"{place}, item {number}", item)
+            yield from _flatten(f"{place}, {noun} {number}".removeprefix("top level, "), item)
         return
     if not isinstance(value, dict):
         raise TypeError(f"{value!r:.40} stands where an object should")
     record = {column_key(name): field for name, field in value.items()}
-    if isinstance(record.get("data"), list):
-        yield from _flatten(place, record["data"])
+    data = None if "question" in record else record.get("data")
+    if isinstance(data, list):
+        yield from _flatten(place, data)
     elif "paragraphs" in record:
-        yield from _flatten(place, record["paragraphs"])
+        yield from _flatten(place, record["paragraphs"], "paragraph")
     elif "qas" in record:
         for _, question in _flatten(place, record["qas"]):
             # SQuAD says so when a question has no answer: elsewhere its empty list means "not labelled".
             defaults = {"context": record["context"], "is_impossible": False}
             yield place, defaults | question | {"id": question.get("qid", question.get("id"))}
-    elif isinstance(record.get("data"), dict):
+    elif isinstance(data, dict):
         yield place, _label_studio_task(record)
     elif record.keys() != {"header"}:  # MRQA's first line
         yield place, record
@@ -114,7 +115,7 @@ def _json_values(path: Path, head: list[str], rest: io.TextIOWrapper) -> Placed:
         try:
             first = decode(head[-1])
         except json.JSONDecodeError:  # not a value a line, so one value over many lines
-            yield "JSON", decode("".join(head) + rest.read())
+            yield "top level", decode("".join(head) + rest.read())
             return
         yield f"line {len(head)}", first
         for lines_before, line in enumerate(rest, len(head)):

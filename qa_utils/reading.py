@@ -97,10 +97,11 @@ def read_examples(
             given_id = _text(_column(record, "id", options), "id").strip()
             question, context = _question_and_context(record, options, contexts, training)
             own_domain = _text(_column(record, "domain", options), "domain").strip()
-            # Made from the content, so that it survives sorting and saving and differs between pooled files.
-            id_ = given_id or digest([question, context])[:16]
-            if id_ in questions and questions[id_][:2] != (question, context):
-                raise UserError("an earlier, different question has this id (--id_column names another column)")
+            id_ = given_id or _content_id(question, context)
+            if id_ in questions:
+                if _content_id(question, context) != _content_id(*questions[id_][:2]):
+                    raise UserError("an earlier, different question has this id (--id_column names another column)")
+                question, context = questions[id_][:2]
             cell = _column(record, "answer", options)
             found = _labels(record, cell, context, options, training, notes)
         except UserError as error:
@@ -133,6 +134,11 @@ def read_examples(
     if counts := ", ".join(f"{note}: {count}" for note, count in notes.items() if count):
         print(f"{source}: {len(examples)} questions; {counts}{first_fault}", file=sys.stderr)
     return examples
+
+
+def _content_id(question: str, context: str) -> str:
+    """An id that survives sorting and saving again, and that different questions in pooled files do not share."""
+    return digest(" ".join(unicodedata.normalize("NFC", text).split()) for text in (question, context))[:16]
 
 
 def _column(record: Record, role: str, options: ReadOptions) -> Any:
@@ -192,7 +198,7 @@ def _labels(
     answers = [answer for answer in given if answer.text.strip().casefold() not in ("", marker)]
     if not answers:
         marked = any(answer.text.strip().casefold() == marker for answer in given)
-        empty_list = cell is not None and not given and record.get("is_impossible") is None
+        empty_list = cell is not None and not given and record.get("is_impossible") in (None, "")
         if marked or empty_list or (marker == "" and (cell is not None or _has_answer_column(record, options))):
             return _Labels(known=True)
         if training and _has_answer_column(record, options):
@@ -209,6 +215,8 @@ def _labels(
         return labels
     located = [(answer, _locate(answer, context, notes)) for answer in dict.fromkeys(answers)]
     labels.spans = dict.fromkeys(span for _, spans in located for span in spans)
+    # Where the context spells an answer differently, a model that finds the very span must still score.
+    labels.texts |= dict.fromkeys(context[start:end] for start, end in labels.spans)
     for answer, spans in located:
         # Beside an answer that was found, one with no offset is another accepted wording.
         if not spans and training and (answer.start is not None or not labels.spans):
@@ -316,9 +324,13 @@ def _find_all(haystack: str, needle: str) -> Iterator[int]:
 
 
 def _is_whole(context: str, span: Span) -> bool:
-    """False for "art" in "party" and "5" in "1956". Scripts without case may have no spaces, and always pass."""
-    edges = [context[edge - 1 : edge + 1] for edge in span if 0 < edge < len(context)]
-    return not any(pair.isdigit() or all(letter.islower() or letter.isupper() for letter in pair) for pair in edges)
+    """False for "art" in "party" and "40" in "40,000". Scripts without case may have no spaces, so they pass."""
+    inside_number = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
+    return not any(
+        inside_number.match(context, edge) or all(c.islower() or c.isupper() for c in context[edge - 1 : edge + 1])
+        for edge in span
+        if 0 < edge < len(context)
+    )
 
 
 def _loose_spans(context: str, text: str) -> list[Span]:
