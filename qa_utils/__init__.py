@@ -1,1 +1,6 @@
-"""What two or more scripts need, and the Python API."""
+"""What two or more scripts need, and the Python API: `from qa_utils import load`."""
+
+from qa_utils.api import Answerer, load
+from qa_utils.cli import UserError
+
+__all__ = ["Answerer", "UserError", "load"]

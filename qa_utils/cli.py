@@ -1,8 +1,10 @@
 """Flags in, errors out. Imports nothing heavy, so that --help is instant."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
 
 import tyro
 
@@ -17,6 +19,27 @@ class UserError(Exception):
 def parse(options: type[Options], argv: Sequence[str] | None, description: str | None) -> Options:
     """Make flags of a dataclass's fields, nested dataclasses included, and help texts of their docstrings."""
     return tyro.cli(options, args=argv, description=description, use_underscores=True, config=FLAG_STYLE)
+
+
+def to_flags(*options: Any) -> list[str]:
+    """The flags that `parse` would turn into these dataclasses."""
+    flags = []
+    for each in options:
+        for field in fields(each):
+            value = getattr(each, field.name)
+            if is_dataclass(value):
+                flags += to_flags(value)
+            elif isinstance(value, tuple) and value:
+                flags += [f"--{field.name}", *value]
+            elif value != field.default:
+                flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
+    return flags
+
+
+def report(message: str) -> None:
+    """Tell the user, once however many processes the launch has."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr)
 
 
 def run(main: Callable[[], object]) -> None:

@@ -1,7 +1,13 @@
 """One question about one context: what every reader yields and every script consumes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
+
+from qa_utils.cli import UserError
+
+MAX_CONTEXT_CHARACTERS = 2_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +22,20 @@ class Example:
     domain: str | None = None
     source: str = ""
     """The file that the question came from, for error messages."""
+    breaks: tuple[int, ...] = ()
+    """Where each further document begins, when `context` joins several. No window or answer crosses a break."""
+
+    @classmethod
+    def asked(cls, question: str, contexts: Sequence[str], id: str = "0") -> "Example":
+        """A question that a user gave directly, under the reader's limits."""
+        context = "\n".join(contexts)
+        if not question.strip():
+            raise UserError(f"question {id} is empty")
+        if len(context) > MAX_CONTEXT_CHARACTERS:
+            raise UserError(
+                f"question {id}: the context has {len(context):,} characters; the limit is {MAX_CONTEXT_CHARACTERS:,}"
+            )
+        return cls(id, question, context, breaks=tuple(accumulate(len(text) + 1 for text in contexts[:-1])))
 
     @property
     def where(self) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from qa_utils.cli import UserError
+from qa_utils.cli import UserError, report
 from qa_utils.examples import Example
 from qa_utils.files import digest
 from qa_utils.mrqa import BENCHMARK, FEW_SHOT, IN_DOMAIN, sample, write_split
@@ -264,8 +263,3 @@ def lock(data_dir: Path) -> AbstractContextManager[object]:
     from filelock import FileLock
 
     return FileLock(data_dir / LOCK_FILE)
-
-
-def report(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":  # every process of a job reads the same data
-        print(message, file=sys.stderr)

@@ -1,0 +1,114 @@
+"""The main job: train a generalist, an expert for each domain and a gate, then answer and score the dev questions.
+
+    python adapt.py --data_dir sample_data --run_dir runs/sample
+    python adapt.py --train_file contracts.csv tickets.csv --run_dir runs/mine
+
+Run again, it skips what is finished. After a domain is added, it trains only that expert and the gate.
+The rate, epochs and batch apply to the generalist and the experts.
+"""
+
+import json
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from qa_utils.cli import UserError, parse, report, run, to_flags
+from qa_utils.options import (
+    DEFAULT_RUN,
+    GENERALIST,
+    AnswerOptions,
+    LossOptions,
+    ModelOptions,
+    TrainingOptions,
+    WindowOptions,
+)
+from qa_utils.splits import DataOptions, job_domains, job_files
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataOptions
+    model: ModelOptions
+    windows: WindowOptions
+    objective: LossOptions
+    training: TrainingOptions
+    gate_type: Literal["head", "classifier"] = "head"
+    """head: linear, on the frozen layers. classifier: the first report's."""
+    threshold: float = 0.95
+    """The gate's confidence under which the generalist answers."""
+    routing: Literal["threshold", "top1", "soft"] = "threshold"
+    """Who answers the dev questions."""
+    max_answer_words: int | None = None
+    """Limit the dev answers to this many words."""
+
+
+def stage(script: str, *flags: str) -> None:
+    """Run a script as its command would, but in this process: each new one would import PyTorch again."""
+    report(f"\n== {script}")
+    own, sys.argv = sys.argv, [script, *flags]
+    try:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    finally:
+        sys.argv = own
+
+
+def gains_domains(folder: Path, domains: list[str]) -> bool:
+    """Whether a finished model was trained on only some of these domains."""
+    try:
+        known = json.loads((folder / "config.json").read_text(encoding="utf-8"))["qa_settings"]["domains"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
+    return set(known) < set(domains)
+
+
+def one_domain(data: DataOptions, domain: str) -> DataOptions:
+    train_file = tuple(job_files(data, "train")[domain]) if data.train_file else ()
+    validation_file = tuple(job_files(data, "dev")[domain]) if data.validation_file else ()
+    return replace(data, domain=(domain,), train_file=train_file, validation_file=validation_file)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+    data, training, windows = options.data, options.training, options.windows
+    answering = AnswerOptions(
+        options.routing,
+        options.threshold,
+        max_answer_words=options.max_answer_words,
+        mixed_precision=training.mixed_precision,
+    )
+    run_dir = options.model.run_dir or options.model.output_dir or DEFAULT_RUN
+    in_run = ModelOptions(freeze_layers=options.model.freeze_layers, run_dir=run_dir)
+    domains = job_domains(data)
+    if others := [path.name for path in run_dir.glob("experts/[!.]*") if path.is_dir() and path.name not in domains]:
+        raise UserError(
+            f"{run_dir} has experts for {', '.join(others)}, and the gate needs their training data too: "
+            "add it, delete those experts, or choose another run folder"
+        )
+
+    if gains_domains(run_dir / GENERALIST, domains) and not training.overwrite_output_dir:
+        report(f"Keeping {run_dir / GENERALIST}; --overwrite_output_dir would train it on the added domains too")
+    else:
+        pooled = replace(options.model, run_dir=run_dir, output_dir=run_dir / GENERALIST)
+        stage("train_qa", *to_flags(data, pooled, windows, options.objective, training))
+    for domain in domains:
+        stage("train_qa", *to_flags(one_domain(data, domain), in_run, windows, options.objective, training))
+
+    gate_training = replace(
+        training,
+        learning_rate=None,
+        num_train_epochs=None,
+        per_device_train_batch_size=None,
+        gradient_accumulation_steps=1,
+        overwrite_output_dir=training.overwrite_output_dir or gains_domains(run_dir / "gate", domains),
+    )
+    gate = f"--gate_type={options.gate_type}", f"--threshold={options.threshold}"
+    stage("train_gate", *gate, *to_flags(data, in_run, windows, gate_training))
+    stage("run_moe", f"--run_dir={run_dir}", *to_flags(data, answering))
+    report("These dev questions also picked each model's epoch, so new questions will score a little lower.")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,83 @@
+"""The Python API. Every script imports this module, so PyTorch is imported only by `load`."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qa_utils.cli import UserError
+from qa_utils.examples import Example
+from qa_utils.options import GENERALIST, AnswerOptions, WindowOptions
+
+if TYPE_CHECKING:
+    from qa_utils.mixture import Answer, Mixture
+
+Context = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`context[start:end]` is the answer; among several contexts, `contexts[context_index][start:end]`."""
+
+    answer: str
+    start: int
+    end: int
+    score: float
+    context_index: int
+
+
+@dataclass(frozen=True)
+class Reply(Candidate):
+    expert: str
+    domain: str | None
+    gate_confidence: float | None
+    n_best: list[Candidate]
+
+
+class Answerer:
+    def __init__(self, mixture: "Mixture") -> None:
+        self.mixture = mixture
+
+    def ask(self, question: str, context: Context) -> Reply:
+        """The best answer in one context, or in any of a list of them."""
+        return self.ask_many([question], [context])[0]
+
+    def ask_many(self, questions: Sequence[str], contexts: str | Sequence[Context]) -> list[Reply]:
+        """Answer each question: all from one context, or each from its own entry of `contexts`."""
+        if isinstance(questions, str):
+            raise UserError("ask_many takes a list of questions; use ask for one")
+        if isinstance(contexts, str):
+            contexts = [contexts] * len(questions)
+        if len(contexts) != len(questions):
+            raise UserError(f"{len(questions)} questions need as many entries in contexts, not {len(contexts)}")
+        examples = []
+        for number, (question, context) in enumerate(zip(questions, contexts, strict=True)):
+            texts = list(context) if isinstance(context, Iterable) and not isinstance(context, str) else [context]
+            if not all(isinstance(text, str) for text in (question, *texts)):
+                raise UserError(f"question {number}: the question and each context must be text")
+            examples.append(Example.asked(question, texts, str(number)))
+        return [_reply(*pair) for pair in zip(examples, self.mixture.answer(examples), strict=True)]
+
+
+def _reply(example: Example, answer: "Answer") -> Reply:
+    def locate(span: Any) -> tuple[str, int, int, float, int]:
+        index = bisect_right(example.breaks, span.start)
+        origin = (0, *example.breaks)[index]
+        return span.answer, span.start - origin, span.end - origin, span.score, index
+
+    n_best = [Candidate(*locate(span)) for span in answer.n_best]
+    return Reply(*locate(answer), answer.expert, answer.domain, answer.gate_confidence, n_best)
+
+
+def load(path: str | Path, device: str | None = None, **options: Any) -> Answerer:
+    """Load a run folder, a model folder or a Hub model. `options` are run_moe.py's flags for answering and windows."""
+    import torch
+
+    from qa_utils.loading import load_mixture, run_parts
+
+    windows = {field.name: options.pop(field.name, None) for field in fields(WindowOptions)}
+    answering = AnswerOptions(**options)
+    experts, gate = run_parts(Path(path)) if Path(path).is_dir() else ({GENERALIST: str(path)}, None)
+    chosen = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    return Answerer(load_mixture(experts, gate, chosen, answering, WindowOptions(**windows)))

@@ -1,0 +1,87 @@
+"""A gate gives each question a probability for each expert, from the question's first window."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from qa_utils.checkpoints import Checkpoint, Settings
+from qa_utils.cli import UserError
+from qa_utils.network import Network
+from qa_utils.packing import Batch, batches
+from qa_utils.windows import Window, Windower
+
+HEAD_FILE = "gate_head.safetensors"
+MLP_WIDTH = 64
+POOLED_PARTS = 3
+
+
+class Pooling(nn.Module):
+    """Hidden states to a row for each window: its first token, and the means over its question and its context."""
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        rows = []
+        for window, states in zip(batch.windows, hidden.float().split(batch.lengths), strict=True):
+            parts = states[:1], states[: window.context_start], states[window.context_start :]
+            rows.append(torch.cat([nn.functional.normalize(part.mean(0), dim=0) for part in parts]))
+        return torch.stack(rows)
+
+
+class GateHead(nn.Module):
+    """Pooled features to a logit for each expert: linear for the kind "head", with a hidden layer for "mlp"."""
+
+    def __init__(self, kind: str, features: int, experts: int) -> None:
+        super().__init__()
+        self.mean, self.scale = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(()))
+        hidden = [nn.Linear(features, MLP_WIDTH), nn.GELU()] if kind == "mlp" else []
+        output = nn.Linear(MLP_WIDTH if hidden else features, experts)
+        for parameter in output.parameters():
+            nn.init.zeros_(parameter)  # start from equal weights
+        self.steps = nn.Sequential(*hidden, output)
+
+    def standardize_on(self, features: Tensor) -> None:
+        self.mean.copy_(features.mean(0))
+        self.scale.copy_((features - self.mean).std() + 1e-6)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.steps(((features - self.mean) / self.scale).to(self.steps[-1].weight.dtype)).float()
+
+    def save(self, folder: Path) -> None:
+        save_file(self.state_dict(), folder / HEAD_FILE)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "GateHead":
+        try:
+            weights = load_file(cached_file(checkpoint.name, HEAD_FILE))
+            head = cls(checkpoint.stored.kind, len(weights["mean"]), len(checkpoint.stored.domains))
+            head.load_state_dict(weights)
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise UserError(f"the gate {checkpoint.name} is broken: cannot load {HEAD_FILE}: {error}") from error
+        return head
+
+
+@torch.no_grad()
+def window_rows(network: Network, windows: Sequence[Window]) -> Tensor:
+    """The outputs of a network that gives one row for each window, in the windows' order."""
+    rows: dict[Window, Tensor] = {}
+    for batch in batches(windows, network.device):
+        rows.update(zip(batch.windows, network(batch).cpu(), strict=True))
+    return torch.stack([rows[window] for window in windows])
+
+
+@dataclass
+class Gate:
+    network: Network  # gives pooled features for `head` or, without one, a whole classifier's logits
+    head: GateHead | None
+    windower: Windower
+    settings: Settings
+
+    def probabilities(self, first_windows: Sequence[Window]) -> list[dict[str, float]]:
+        rows = window_rows(self.network, first_windows)
+        logits = self.head(rows) if self.head else rows
+        return [dict(zip(self.settings.domains, row, strict=True)) for row in logits.softmax(1).tolist()]

@@ -1,0 +1,174 @@
+"""Answering: a gate weighs the experts for each question, and the weighted logits are decoded once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import torch
+
+from qa_utils.checkpoints import Settings
+from qa_utils.cli import UserError
+from qa_utils.decoding import Span, best_spans, null_margin, span_scores
+from qa_utils.examples import Example
+from qa_utils.gates import Gate
+from qa_utils.network import Network
+from qa_utils.options import GENERALIST, AnswerOptions
+from qa_utils.packing import batches, pack_tokens
+from qa_utils.windows import Question, Window, Windower, chunks
+
+BLENDS = ("soft", "uniform", "mlp")
+
+
+@dataclass
+class Expert:
+    network: Network
+    windower: Windower
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`context[start:end]` is always `answer`, which is empty when there is none."""
+
+    id: str
+    answer: str
+    start: int
+    end: int
+    score: float
+    expert: str  # who answered; in a blend, who weighed most
+    domain: str | None  # the gate's verdict
+    gate_confidence: float | None
+    null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
+    n_best: list[Span]
+
+
+def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
+    """For each window, (experts, tokens, 2) logits. A trunk that the experts share runs once."""
+    logits: dict[Window, np.ndarray] = {}
+    for batch in batches(windows, experts[0].network.device):
+        packed = torch.stack([expert.network(batch) for expert in experts]).cpu().numpy()
+        logits.update(zip(batch.windows, np.split(packed, batch.starts[1:], axis=1), strict=True))
+        for window in batch.windows:
+            window.trunk_outputs.clear()
+    return logits
+
+
+@dataclass
+class Mixture:
+    experts: dict[str, Expert]  # by domain, and the generalist if there is one
+    gate: Gate | None = None
+    options: AnswerOptions = field(default_factory=AnswerOptions)
+
+    def __post_init__(self) -> None:
+        self.routing = self.options.routing or self._default_routing()
+        if self.routing != "uniform":
+            self._check_gate()
+        if self.routing in BLENDS:
+            self._check_blend()
+
+    def _default_routing(self) -> str:
+        if self.gate is None:
+            return "uniform" if len(self.experts) == 1 else "top1"
+        return "mlp" if self.gate.settings.kind == "mlp" else "threshold" if GENERALIST in self.experts else "top1"
+
+    def _check_gate(self) -> None:
+        if self.gate is None:
+            raise UserError(
+                f"routing between {', '.join(self.experts)} needs a gate: train one with train_gate.py, "
+                "or average them with --routing uniform"
+            )
+        is_mlp = self.gate.settings.kind == "mlp"
+        if is_mlp != (self.routing == "mlp"):
+            raise UserError(
+                f"--routing {self.routing} needs {'a domain' if is_mlp else 'an MLP'} gate, and this is not one"
+            )
+        names = sorted(name for name in self.experts if is_mlp or name != GENERALIST)
+        if names != sorted(self.gate.settings.domains):
+            raise UserError(
+                f"the gate chooses between {', '.join(self.gate.settings.domains)}, but the experts are "
+                f"{', '.join(names) or 'missing'}; train the missing experts, or the gate again"
+            )
+        if self.routing == "threshold" and GENERALIST not in self.experts:
+            raise UserError("--routing threshold needs a generalist; name one, or use --routing top1")
+
+    def _check_blend(self) -> None:
+        blended = [item for item in self.experts.items() if self.routing != "soft" or item[0] != GENERALIST]
+        (first_name, first), *others = blended
+        for name, expert in others:
+            pair = f"cannot blend {first_name} with {name}"
+            if expert.windower.tokenizer_key != first.windower.tokenizer_key:
+                raise UserError(f"{pair}: their tokenizers differ, so their logits do not line up")
+            if expert.windower.key != first.windower.key:
+                raise UserError(f"{pair}: their prompts or windows differ (set --max_seq_length and --doc_stride)")
+
+    @torch.inference_mode()
+    def answer(self, examples: Sequence[Example]) -> list[Answer]:
+        # A chunk's first windows keep their trunk output from the gate until their expert runs.
+        characters = 128 * pack_tokens(next(iter(self.experts.values())).network.device)
+        return [answer for chunk in chunks(examples, characters) for answer in self._answer_chunk(chunk)]
+
+    def _answer_chunk(self, examples: Sequence[Example]) -> list[Answer]:
+        windowed = cache(lambda windower: windower(examples))
+        verdicts: list[dict[str, float]] = [{} for _ in examples]
+        if self.gate and self.routing != "uniform":
+            verdicts = self.gate.probabilities([question.windows[0] for question in windowed(self.gate.windower)])
+        weights = [self._weights(verdict) for verdict in verdicts]
+        routes = defaultdict(list)
+        for index, route in enumerate(weights):
+            routes[tuple(route)].append(index)
+
+        answers = {}
+        for names, indices in routes.items():
+            experts = [self.experts[name] for name in names]
+            questions = windowed(experts[0].windower)
+            logits = expert_logits(experts, [window for index in indices for window in questions[index].windows])
+            for index in indices:
+                own = [logits[window] for window in questions[index].windows]
+                answers[index] = self.decode(questions[index], own, weights[index], verdicts[index])
+        return [answers[index] for index in range(len(examples))]
+
+    def _weights(self, verdict: dict[str, float]) -> dict[str, float]:
+        if self.gate is None or self.routing == "uniform":
+            return dict.fromkeys(self.experts, 1 / len(self.experts))
+        if self.routing in BLENDS:
+            return verdict
+        domain = max(verdict, key=verdict.__getitem__)
+        threshold = self.gate.settings.gate_threshold if self.options.threshold is None else self.options.threshold
+        unsure = self.routing == "threshold" and verdict[domain] < (threshold or 0)
+        return {GENERALIST if unsure else domain: 1.0}
+
+    def decode(
+        self, question: Question, logits: list[np.ndarray], weights: dict[str, float], verdict: dict[str, float]
+    ) -> Answer:
+        options, leader = self.options, max(weights, key=weights.__getitem__)
+        shares = np.array(list(weights.values()), np.float32)
+        settings = [self.experts[name].settings for name in weights]
+        limit = options.max_answer_length or round(float(shares @ [each.max_answer_length for each in settings]))
+
+        def blend(shares: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+            blended = [np.einsum("e,etk->tk", shares / shares.sum(), window_logits) for window_logits in logits]
+            return blended, span_scores(question, blended, limit, options.max_answer_words)
+
+        blended, scores = blend(shares)
+        n_best = best_spans(question, scores, options.n_best_size)
+        best, margin = next(iter(n_best), Span("", 0, 0, 0.0)), None
+
+        # Only experts that were taught to abstain have a say in it, and only if they carry half of the weight.
+        forced = options.null_score_diff_threshold
+        thresholds = [each.null_threshold if forced is None else forced for each in settings]
+        voters = shares * [threshold is not None for threshold in thresholds]
+        if n_best and voters.sum() >= 0.5:
+            margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
+            excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
+            if excess > 0:
+                best = Span("", 0, 0, float(1 / (1 + np.exp(-excess))))
+                n_best = [best, *n_best[: options.n_best_size - 1]]
+
+        domain = max(verdict, key=verdict.__getitem__) if verdict and self.routing != "mlp" else None
+        confidence = max(verdict.values(), default=None)
+        identifier = question.example.id
+        return Answer(
+            identifier, best.answer, best.start, best.end, best.score, leader, domain, confidence, margin, n_best
+        )

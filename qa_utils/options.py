@@ -1,0 +1,177 @@
+"""The flags that several scripts share, and the layout of a run folder."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from qa_utils.cli import UserError
+
+DEFAULT_MODEL = "distilbert/distilbert-base-uncased-distilled-squad"
+BARE_MODEL = "distilbert/distilbert-base-uncased"
+DEFAULT_RUN = Path("runs/default")
+GENERALIST = "generalist"
+Precision = Literal["no", "bf16", "fp16"]
+Routing = Literal["threshold", "top1", "soft", "uniform", "mlp"]
+
+
+def require(options: object, names: str, low: float, high: float = math.inf) -> None:
+    """Refuse any of the named flags that is set outside a range."""
+    for name in names.split():
+        value = getattr(options, name)
+        if value is not None and not low <= value <= high:
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise UserError(f"--{name} must be {allowed}, not {value}")
+
+
+@dataclass(frozen=True)
+class WindowOptions:
+    max_seq_length: int | None = None
+    """Tokens in a window, the question included. Default: the checkpoint's, else 384."""
+    doc_stride: int | None = None
+    """Tokens by which windows overlap. Default: the checkpoint's, else a third of the window."""
+
+    def __post_init__(self) -> None:
+        require(self, "max_seq_length", 8)
+        require(self, "doc_stride", 0)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model_name_or_path: str | None = None
+    """Folder or Hub name to start from. Default: the run's generalist, else its base, else the SQuAD DistilBERT."""
+    freeze_layers: int | None = None
+    """Freeze the embeddings and this many layers; 0 trains all. Default: two thirds, or 0 for a bare encoder."""
+    run_dir: Path | None = None
+    """The run folder to start from and write to. Default: runs/default."""
+    output_dir: Path | None = None
+    """Where the model goes. Default: its place in the run folder."""
+
+    def __post_init__(self) -> None:
+        require(self, "freeze_layers", 0)
+
+    def run_of(self, part: str) -> Path | None:
+        """The run folder: the one named, else the one in which the output takes the place of `part`."""
+        if self.run_dir or not self.output_dir:
+            return self.run_dir or DEFAULT_RUN
+        depth = len(Path(part).parts)
+        return self.output_dir.parents[depth - 1] if self.output_dir.parts[-depth:] == Path(part).parts else None
+
+    def locate(self, part: str, parents: tuple[str, ...], default_model: str = DEFAULT_MODEL) -> tuple[str, Path]:
+        """The model that a part of a run (such as `experts/duorc`) starts from, and the folder that it goes to."""
+        output_dir = self.output_dir or (self.run_dir or DEFAULT_RUN) / part
+        run_dir = self.run_of(part)
+        trained = [str(run_dir / name) for name in parents if run_dir and (run_dir / name).is_dir()]
+        start = self.model_name_or_path or next(iter(trained), default_model)
+        if Path(start).resolve() == output_dir.resolve():
+            raise UserError(f"{output_dir} is both the model to start from and the output; choose another --output_dir")
+        return start, output_dir
+
+
+@dataclass(frozen=True)
+class ExpertOptions:
+    generalist: str | None = None
+    """A folder or Hub name. Alone, it is the only model."""
+    experts: tuple[str, ...] = ()
+    """NAME=PATH for each expert."""
+
+    def paths(self) -> dict[str, str]:
+        named = {GENERALIST: self.generalist} if self.generalist else {}
+        for expert in self.experts:
+            name, _, path = expert.partition("=")
+            if not name or not path or name in named:
+                raise UserError(f"--experts {expert}: expected NAME=PATH, with each name once")
+            named[name] = path
+        return named
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    loss: Literal["question", "window"] = "question"
+    """question: one softmax over all its windows. window: each alone, as in the reports; a batch counts windows."""
+    max_train_windows: int = 6
+    """Train on at most this many windows of a question: the answer's and those nearest to it."""
+
+    def __post_init__(self) -> None:
+        require(self, "max_train_windows", 1)
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    learning_rate: float | None = None
+    """The peak rate. Default: the job's own, which is printed at the start."""
+    num_train_epochs: int | None = None
+    """Default: the job's own, which is printed at the start."""
+    per_device_train_batch_size: int | None = None
+    """A step's batch is this x processes x accumulation steps. Default: the job's batch, on any number of processes."""
+    gradient_accumulation_steps: int = 1
+    """Multiplies the batch. Memory does not need it: a batch is always cut into packs."""
+    max_pack_tokens: int | None = None
+    """Tokens in a forward pass, to be lowered if memory runs out. Default: 2,048 on a CPU, 16,384 on a GPU."""
+    warmup_ratio: float = 0.1
+    """The share of the steps over which the rate rises."""
+    lr_scheduler_type: Literal["linear", "constant"] = "linear"
+    """What the rate does after the warm-up."""
+    weight_decay: float = 0.01
+    """AdamW's, on matrices only."""
+    max_grad_norm: float = 1.0
+    """Clip gradients to this norm; 0 turns clipping off."""
+    seed: int = 0
+    mixed_precision: Precision | None = None
+    """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+    checkpointing_steps: int = 500
+    """Save the state for a resume this often, and after each epoch."""
+    trunk_cache_gb: float = 8.0
+    """Disk space for the frozen layers' outputs in CPU runs; what does not fit is recomputed."""
+    report_to: tuple[str, ...] = ()
+    """Trackers that Accelerate knows, such as tensorboard."""
+    overwrite_output_dir: bool = False
+    """Replace a run that had other data or settings. The same command always resumes, or skips a finished run."""
+
+    def __post_init__(self) -> None:
+        require(self, "num_train_epochs per_device_train_batch_size gradient_accumulation_steps", 1)
+        require(self, "max_pack_tokens checkpointing_steps", 1)
+        require(self, "learning_rate weight_decay max_grad_norm trunk_cache_gb", 0)
+        require(self, "warmup_ratio", 0, 1)
+        require(self, "seed", 0, 2**32 - 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A job's defaults for the flags that the user left open."""
+
+    learning_rate: float
+    epochs: int
+    batch_size: int
+
+    def with_flags(self, options: TrainingOptions, processes: int) -> "Recipe":
+        per_device = options.per_device_train_batch_size
+        return Recipe(
+            self.learning_rate if options.learning_rate is None else options.learning_rate,
+            options.num_train_epochs or self.epochs,
+            (per_device * processes if per_device else self.batch_size) * options.gradient_accumulation_steps,
+        )
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    routing: Routing | None = None
+    """Who answers. Default: threshold (top1 without a generalist), or mlp with an MLP gate."""
+    threshold: float | None = None
+    """The gate's confidence under which the generalist answers. Default: the gate's own, 0.95."""
+    max_answer_length: int | None = None
+    """The longest answer in tokens. Default: the checkpoint's, else 30."""
+    max_answer_words: int | None = None
+    """Also limit answers to this many words; the first report's reduced output length is 9."""
+    n_best_size: int = 5
+    """How many distinct answers to list."""
+    null_score_diff_threshold: float | None = None
+    """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, else never abstain."""
+    mixed_precision: Precision | None = None
+    """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+
+    def __post_init__(self) -> None:
+        require(self, "threshold", 0, 1)
+        require(self, "max_answer_length max_answer_words n_best_size", 1)
+        if self.routing not in (None, *get_args(Routing)):
+            raise UserError(f"unknown routing {self.routing!r}; choose from {', '.join(get_args(Routing))}")

@@ -1,0 +1,141 @@
+"""Batches without padding: windows stand end to end in one row, and attention keeps each to itself."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qa_utils.windows import Window
+
+
+def pack_tokens(device: torch.device) -> int:
+    """Tokens in a forward pass: a CPU is fastest while activations stay in its cache, a GPU when it is full."""
+    return 2048 if device.type == "cpu" else 16384
+
+
+class Batch:
+    def __init__(self, windows: Sequence[Window], device: torch.device) -> None:
+        self.windows, self.device = windows, device
+        self.lengths = [len(window) for window in windows]
+        self.starts = np.cumsum([0, *self.lengths[:-1]])
+        self._positions = np.concatenate([np.arange(length) for length in self.lengths])
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(np.asarray(values), dtype=torch.long).to(self.device)
+
+    @cached_property
+    def input_ids(self) -> Tensor:
+        return self.tensor(np.concatenate([window.input_ids for window in self.windows]))
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        return self.tensor(self._positions)
+
+    @cached_property
+    def token_type_ids(self) -> Tensor:
+        starts = np.repeat([window.context_start for window in self.windows], self.lengths)
+        return self.tensor((self._positions >= starts) * self.windows[0].context_type)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        """Where each token goes when the windows are padded into a rectangle."""
+        rows = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return self.tensor(rows * max(self.lengths) + self._positions)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return self.pad(torch.ones_like(self.position_ids, dtype=torch.bool), False)
+
+    def pad(self, tokens: Tensor, value: float = 0) -> Tensor:
+        """(tokens, ...) to (windows, longest window, ...)."""
+        shape = len(self.lengths), max(self.lengths)
+        padded = tokens.new_full((shape[0] * shape[1], *tokens.shape[1:]), value)
+        return padded.index_copy(0, self._slots, tokens).unflatten(0, shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._slots)
+
+
+def batches(windows: Sequence[Window], device: torch.device) -> Iterator[Batch]:
+    """Pack windows, longest first, so that whatever does pad them wastes little."""
+    pack: list[Window] = []
+    for window in sorted(windows, key=len, reverse=True):
+        if pack and (len(pack) + 1) * len(pack[0]) > pack_tokens(device):
+            yield Batch(pack, device)
+            pack = []
+        pack.append(window)
+    if pack:
+        yield Batch(pack, device)
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    pack: Batch,
+    scaling: float,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """For transformers' AttentionInterface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
+    attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return attend(pack, query, key, value, scaling, dropout, sliding_window)[None], None
+
+
+def attend_one_by_one(
+    pack: Batch, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
+) -> Tensor:
+    """On a CPU one window's scores stay in cache, and plain products beat PyTorch's fused kernel."""
+    outputs = []
+    for states in zip(*(tokens.split(pack.lengths) for tokens in (query * scaling, key, value)), strict=True):
+        queries, keys, values = (tokens.transpose(0, 1) for tokens in states)
+        scores = queries @ keys.transpose(1, 2)
+        if reach:
+            scores = scores.masked_fill(_distances(scores.shape[-1], scores.device) >= reach, -torch.inf)
+        outputs.append((byte_dropout(scores.softmax(-1), dropout) @ values).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def byte_dropout(values: Tensor, rate: float) -> Tensor:
+    """Dropout at a rate rounded to 256ths, so that one 64-bit draw decides eight values.
+
+    PyTorch draws a number for each value, which costs a CPU more than attention itself.
+    """
+    if not rate:
+        return values
+    draws = torch.empty(values.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+    cut = min(round(rate * 256), 255)
+    keep = draws.view(torch.uint8)[: values.numel()].view(values.shape).ge_(cut).to(values.dtype)
+    return (values * keep).mul_(256 / (256 - cut))
+
+
+class ByteDropout(torch.nn.Dropout):
+    def forward(self, values: Tensor) -> Tensor:
+        return byte_dropout(values, self.p) if self.training and values.is_cpu else super().forward(values)
+
+
+def attend_padded(
+    pack: Batch, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
+) -> Tensor:
+    """A GPU wants one kernel for all windows, so attention alone sees padding."""
+    query, key, value = (pack.pad(tokens).transpose(1, 2) for tokens in (query, key, value))
+    visible = pack.mask[:, None, None, :]
+    if reach:
+        distances = _distances(query.shape[2], query.device)
+        visible = (visible & (distances < reach)) | (distances == 0)  # padding must see something too
+    output = functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scaling)
+    return pack.unpad(output.transpose(1, 2))
+
+
+def _distances(length: int, device: torch.device) -> Tensor:
+    positions = torch.arange(length, device=device)
+    return (positions[:, None] - positions).abs()

@@ -1,0 +1,141 @@
+"""Answer questions with one model or a mixture, and score the answers where gold ones exist.
+
+python run_moe.py --run_dir runs/default --predict_file questions.jsonl --output_dir results
+python run_moe.py --run_dir runs/default --data_dir data --split dev --output_dir results
+python run_moe.py --generalist MODEL --experts duorc=PATH race=PATH --gate PATH --predict_file questions.jsonl
+python run_moe.py --run_dir runs/default --question "Who pays for repairs?" --context "The Tenant pays for repairs."
+"""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from qa_utils.cli import UserError, parse, report, run
+from qa_utils.examples import Example
+from qa_utils.files import atomic_path, write_json, write_jsonl
+from qa_utils.options import DEFAULT_RUN, AnswerOptions, ExpertOptions, WindowOptions
+from qa_utils.reading import read_examples
+from qa_utils.scoring import score_routes
+from qa_utils.splits import DataOptions, domain_of, load_split, pool
+
+if TYPE_CHECKING:
+    from qa_utils.mixture import Answer
+
+SHOWN_ANSWERS = 5
+
+
+@dataclass(frozen=True)
+class Options:
+    models: ExpertOptions
+    data: DataOptions
+    answering: AnswerOptions
+    windows: WindowOptions
+    run_dir: Path | None = None
+    """A run folder with a generalist, experts and a gate. Default: runs/default, unless models are named."""
+    gate: str | None = None
+    """The folder of a gate."""
+    predict_file: tuple[str, ...] = ()
+    """Files of questions. Default: a split of --data_dir."""
+    split: Literal["train", "dev", "test"] = "dev"
+    """The split of --data_dir to answer."""
+    question: str | None = None
+    """One question to answer about --context."""
+    context: str | None = None
+    output_dir: Path | None = None
+    """Where answers and scores go. Default: `results` in the run folder; nowhere for --question."""
+
+
+def read_questions(options: Options) -> list[Example]:
+    if options.question is None and options.context is None:
+        if not options.predict_file:
+            return load_split(options.data, options.split)
+        reading = options.data.reading
+        return pool({file: read_examples(file, reading, domain=domain_of(file)) for file in options.predict_file})
+    if options.question is None or options.context is None or options.predict_file:
+        raise UserError("--question and --context go together, and without --predict_file")
+    return [Example.asked(options.question, [options.context])]
+
+
+def score(examples: list[Example], answers: list["Answer"], gate_domains: Sequence[str]) -> dict[str, Any]:
+    """Overall, per domain and for the gate, over the questions that have gold answers."""
+    from qa_utils.squad_metric import SquadMetric
+
+    metric = SquadMetric(keep_in_memory=True)
+    labelled = [pair for pair in zip(examples, answers, strict=True) if pair[0].answers is not None]
+
+    def squad_scores(pairs: list[tuple[Example, "Answer"]]) -> dict[str, Any]:
+        texts, golds = [answer.answer for _, answer in pairs], [list(example.answers or ()) for example, _ in pairs]
+        return {**metric.compute(predictions=texts, references=golds), "questions": len(pairs)}
+
+    results = squad_scores(labelled)
+    results["per_domain"] = {
+        domain: squad_scores([pair for pair in labelled if pair[0].domain == domain])
+        for domain in dict.fromkeys(example.domain for example, _ in labelled)
+    }
+    results["answered_by"] = dict(Counter(answer.expert for _, answer in labelled))
+    routes = [(a.domain, example.domain) for example, a in labelled if a.domain and example.domain in gate_domains]
+    if routes:
+        predicted, true = zip(*routes, strict=True)
+        results["gate"] = score_routes(predicted, true, gate_domains)
+    return results
+
+
+def write_outputs(folder: Path, answers: list["Answer"], results: dict[str, Any] | None) -> None:
+    (folder / "all_results.json").unlink(missing_ok=True)  # an earlier run's scores must not pass for these answers'
+    write_json(folder / "predictions.json", {answer.id: answer.answer for answer in answers})
+    write_jsonl(folder / "answers.jsonl", map(asdict, answers))
+    with atomic_path(folder / "submission.csv") as path, path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("Id", "Predicted"), *sorted((answer.id, answer.answer) for answer in answers)])
+    if results:
+        write_json(folder / "all_results.json", results)
+
+
+def show(examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None) -> None:
+    spread = max(1, len(answers) // SHOWN_ANSWERS)
+    for example, answer in list(zip(examples, answers, strict=True))[::spread][:SHOWN_ANSWERS]:
+        print(
+            f"Q: {example.question}\nA: {answer.answer or '(no answer)'}  [{answer.expert}, score {answer.score:.2f}]"
+        )
+    if results:
+        print(f"\n{'domain':24}{'questions':>10}{'EM':>8}{'F1':>8}")
+        for name, row in [*results["per_domain"].items(), ("all", results)]:
+            print(f"{name:24}{row['questions']:10}{row['exact_match']:8.2f}{row['f1']:8.2f}")
+        if "gate" in results:
+            print(f"The gate named the right domain for {results['gate']['accuracy']:.2f}% of the questions")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+    examples = read_questions(options)
+
+    from qa_utils.loading import find_models, load_mixture
+    from qa_utils.runtime import map_in_parallel, start_processes
+
+    state = start_processes()
+    experts, gate = find_models(options.models.paths(), options.run_dir)
+    mixture = load_mixture(experts, options.gate or gate, state.device, options.answering, options.windows)
+    models = ", ".join(f"{name} ({path})" for name, path in experts.items())
+    report(f"Answering with {models}" + (f" by {mixture.routing} routing" if len(experts) > 1 else ""))
+    answers = list(map_in_parallel(mixture.answer, examples, "answers"))
+    if not state.is_main_process:
+        return
+
+    results = None
+    if any(example.answers is not None for example in examples):
+        results = score(examples, answers, mixture.gate.settings.domains if mixture.gate else ())
+    if options.question is None:
+        show(examples, answers, results)
+    else:
+        print(json.dumps(asdict(answers[0]), ensure_ascii=False))
+    if options.output_dir or options.question is None:
+        folder = options.output_dir or (options.run_dir or DEFAULT_RUN) / "results"
+        write_outputs(folder, answers, results)
+        report(f"Wrote {len(answers):,} answers to {folder}")
+
+
+if __name__ == "__main__":
+    run(main)

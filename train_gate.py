@@ -1,0 +1,135 @@
+"""Train a gate: a domain classifier that routes questions, or an MLP that blends experts.
+
+accelerate launch train_gate.py --domain duorc race relation_extraction                         # a head on the trunk
+accelerate launch train_gate.py --domain duorc race relation_extraction --gate_type classifier  # a whole DistilBERT
+accelerate launch train_gate.py --gate_type mlp --domain squad newsqa nat_questions --output_dir pretrained_gate
+accelerate launch train_gate.py --gate_type mlp --model_name_or_path pretrained_gate
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from qa_utils.cli import UserError, parse, run
+from qa_utils.options import (
+    GENERALIST,
+    AnswerOptions,
+    ExpertOptions,
+    LossOptions,
+    ModelOptions,
+    Recipe,
+    TrainingOptions,
+    WindowOptions,
+    require,
+)
+from qa_utils.splits import DataOptions, job_domains, load_splits
+
+RECIPES = {
+    "head": Recipe(learning_rate=1e-3, epochs=10, batch_size=32),
+    "classifier": Recipe(learning_rate=3e-5, epochs=3, batch_size=16),
+    "mlp": Recipe(learning_rate=3e-4, epochs=2, batch_size=16),
+}
+FEWEST_HEAD_STEPS = 12  # in an epoch; with fewer, the head of a small data set never reaches the threshold
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataOptions
+    model: ModelOptions
+    blended: ExpertOptions
+    windows: WindowOptions
+    training: TrainingOptions
+    gate_type: Literal["head", "classifier", "mlp"] = "head"
+    """head: linear, on the frozen layers. classifier: the first report's. mlp: the second's, over the run's experts."""
+    threshold: float = 0.95
+    """Stored with the gate: the confidence under which the generalist answers."""
+
+    def __post_init__(self) -> None:
+        require(self, "threshold", 0, 1)
+        if self.gate_type != "mlp" and self.blended.paths():
+            raise UserError("--experts and --generalist are for --gate_type mlp; a domain gate needs only --domain")
+
+
+def print_confusion(output_dir: Path) -> None:
+    results = json.loads((output_dir / "all_results.json").read_text(encoding="utf-8"))
+    matrix = results["confusion_matrix"]
+    width = max(12, *map(len, matrix)) + 2
+    print(f"Dev accuracy {results['accuracy']:.2f}, precision {results['precision']:.2f}")
+    for row in [["true \\ gate", *matrix], *([name, *counts.values()] for name, counts in matrix.items())]:
+        print("".join(f"{cell:>{width}}" for cell in row))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+
+    from accelerate.utils import set_seed
+
+    from qa_utils.checkpoints import load_checkpoint
+    from qa_utils.gate_tasks import classifier_task, head_task, mlp_task
+    from qa_utils.gates import Pooling
+    from qa_utils.loading import find_models, load_mixture
+    from qa_utils.network import Network, for_inference, frozen_depth, is_packable, make_top, make_trunk
+    from qa_utils.runtime import DTYPES, make_accelerator
+    from qa_utils.training import train
+    from qa_utils.training_set import TrainingSet
+    from qa_utils.trunk import fingerprint
+    from qa_utils.windows import Windower
+
+    kind, domains, recipe = options.gate_type, job_domains(options.data), RECIPES[options.gate_type]
+    start, output_dir = options.model.locate("gate", parents=(GENERALIST, "base"))
+    accelerator = make_accelerator(options.training, output_dir)
+    device, dtype, cache_gb = accelerator.device, DTYPES[accelerator.mixed_precision], options.training.trunk_cache_gb
+    choices, windows = domains, options.windows
+    if kind == "mlp":
+        named = options.blended.paths()
+        paths, _ = find_models(named, options.model.run_dir if named else options.model.run_of("gate"))
+        paths = dict(sorted(paths.items()))
+        answering = AnswerOptions(routing="uniform", mixed_precision=accelerator.mixed_precision)
+        blend = load_mixture(paths, None, device, answering, windows, cache_gb)
+        choices, lead = list(paths), GENERALIST if GENERALIST in paths else min(paths)
+        start, blend_windower = options.model.model_name_or_path or paths[lead], blend.experts[lead].windower
+        windows = WindowOptions(blend_windower.max_seq_length, blend_windower.doc_stride)
+
+    set_seed(options.training.seed)  # for a new head
+    labels = {"id2label": dict(enumerate(choices)), "label2id": {name: at for at, name in enumerate(choices)}}
+    checkpoint = load_checkpoint(start, windows, train_as=kind, **(labels if kind == "classifier" else {}))
+    model, windower = checkpoint.model, Windower(checkpoint.tokenizer, checkpoint.settings)
+    depth = frozen_depth(model, options.model.freeze_layers, is_bare=False)
+    # A head needs at least one layer under it, and off the fast path it reads the last.
+    gate_layers = (depth or frozen_depth(model, None, is_bare=False) or 1) if is_packable(model) else None
+    checkpoint.settings = replace(
+        checkpoint.settings, domains=choices, gate_threshold=options.threshold, gate_layers=gate_layers
+    )
+    accelerator.print(f"Training a {kind} gate for {', '.join(choices)}, starting from {start}")
+
+    if kind == "mlp":
+        if blend_windower.key != windower.key:
+            raise UserError(f"an MLP gate must read its experts' windows, and {start} has another tokenizer or prompt")
+        data = TrainingSet(load_splits(options.data), windower, LossOptions().max_train_windows)
+    else:  # without spans, the one window that is kept is the first
+        splits = (([replace(example, spans=()) for example in train], dev) for train, dev in load_splits(options.data))
+        data = TrainingSet(splits, windower, max_windows=1)
+
+    if kind == "classifier":
+        task = classifier_task(checkpoint, make_top(model, None, depth), data, windower, device, dtype)
+    else:
+        trunk = make_trunk(model, gate_layers or 0, device, dtype, cache_gb)
+        top = make_top(model, Pooling(), gate_layers or 0, gate_layers)
+        encoder = Network(trunk, for_inference(top, device, dtype), device)
+        if kind == "mlp":
+            task = mlp_task(checkpoint, encoder, data, windower, blend)
+        else:
+            task = head_task(checkpoint, encoder, data, windower)
+            recipe = replace(recipe, batch_size=min(recipe.batch_size, math.ceil(len(data.sizes) / FEWEST_HEAD_STEPS)))
+    task.identity |= {"gate_type": kind, "threshold": options.threshold, "freeze_layers": depth, "domains": choices}
+    task.identity["starting weights"] = fingerprint(model)
+    train(accelerator, task, recipe, options.training, output_dir)
+    if kind != "mlp" and accelerator.is_main_process:
+        print_confusion(output_dir)
+
+
+if __name__ == "__main__":
+    run(main)
