@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qa_utils.cli import UserError
-from qa_utils.examples import Example
+from qa_utils.examples import MAX_CONTEXT_CHARACTERS, Example
 from qa_utils.files import digest
 from qa_utils.formats import Record, column_key, read_records
 
-MAX_CONTEXT_CHARACTERS = 2_000_000
 NEARBY_CHARACTERS = 200  # how far an offset may be off and still choose between occurrences of its answer
 USUAL_COLUMNS = {
     "question": ("question", "query"),
