@@ -100,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         training,
         learning_rate=None,
         num_train_epochs=None,
+        total_train_batch_size=None,
         per_device_train_batch_size=None,
         gradient_accumulation_steps=1,
         overwrite_output_dir=training.overwrite_output_dir or gains_domains(run_dir / "gate", domains),

@@ -9,8 +9,9 @@ python run_moe.py --run_dir runs/default --question "Who pays for repairs?" --co
 import csv
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,13 +20,14 @@ from qa_utils.examples import Example
 from qa_utils.files import atomic_path, write_json, write_jsonl
 from qa_utils.options import DEFAULT_RUN, AnswerOptions, ExpertOptions, WindowOptions
 from qa_utils.reading import read_examples
-from qa_utils.scoring import score_routes
+from qa_utils.scoring import score_answer, score_routes
 from qa_utils.splits import DataOptions, domain_of, load_split, pool
 
 if TYPE_CHECKING:
     from qa_utils.mixture import Answer
 
 SHOWN_ANSWERS = 5
+EXCERPT = 150  # characters on each side of a span
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Options:
     context: str | None = None
     output_dir: Path | None = None
     """Where answers and scores go. Default: `results` in the run folder; nowhere for --question."""
+    trunk_cache_gb: float = 0
+    """Keep the lower layers' outputs on disk, as training does, to score many models on the same questions."""
 
 
 def read_questions(options: Options) -> list[Example]:
@@ -84,13 +88,33 @@ def score(examples: list[Example], answers: list["Answer"], gate_domains: Sequen
     return results
 
 
-def write_outputs(folder: Path, answers: list["Answer"], results: dict[str, Any] | None) -> None:
-    (folder / "all_results.json").unlink(missing_ok=True)  # an earlier run's scores must not pass for these answers'
+def mistakes(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[str, Any]]:
+    """Each answer that is not exact, and the gold span nearest to it, as [text before, text, text after]."""
+    for example, answer in zip(examples, answers, strict=True):
+        exact, f1 = score_answer(answer.answer, example.answers or ())
+        if exact or example.answers is None:
+            continue
+        record = {key: getattr(answer, key) for key in ("id", "expert", "domain", "gate_confidence", "score")}
+        record |= {"question": example.question, "true_domain": example.domain, "answers": example.answers, "f1": f1}
+        nearest = sorted(example.spans, key=lambda span: abs(span[0] - answer.start))
+        for name, spans in (("predicted", [(answer.start, answer.end)] if answer.answer else []), ("gold", nearest)):
+            for start, end in spans[:1]:
+                edges = pairwise([max(0, start - EXCERPT), start, end, end + EXCERPT])
+                record[name] = {"start": start, "end": end, "excerpt": [example.context[a:b] for a, b in edges]}
+        yield record
+
+
+def write_outputs(
+    folder: Path, examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None
+) -> None:
+    for name in ("all_results.json", "mistakes.jsonl"):  # an earlier run's must not pass for these answers'
+        (folder / name).unlink(missing_ok=True)
     write_json(folder / "predictions.json", {answer.id: answer.answer for answer in answers})
     write_jsonl(folder / "answers.jsonl", map(asdict, answers))
     with atomic_path(folder / "submission.csv") as path, path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("Id", "Predicted"), *sorted((answer.id, answer.answer) for answer in answers)])
     if results:
+        write_jsonl(folder / "mistakes.jsonl", mistakes(examples, answers))
         write_json(folder / "all_results.json", results)
 
 
@@ -110,6 +134,9 @@ def show(examples: list[Example], answers: list["Answer"], results: dict[str, An
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
+    folder = options.output_dir or (options.run_dir or DEFAULT_RUN) / "results"
+    if (folder / "config.json").exists():
+        raise UserError(f"{folder} holds a model, whose own results would be lost; choose another --output_dir")
     examples = read_questions(options)
 
     from qa_utils.loading import find_models, load_mixture
@@ -117,7 +144,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     state = start_processes()
     experts, gate = find_models(options.models.paths(), options.run_dir)
-    mixture = load_mixture(experts, options.gate or gate, state.device, options.answering, options.windows)
+    mixture = load_mixture(
+        experts, options.gate or gate, state.device, options.answering, options.windows, options.trunk_cache_gb
+    )
     models = ", ".join(f"{name} ({path})" for name, path in experts.items())
     report(f"Answering with {models}" + (f" by {mixture.routing} routing" if len(experts) > 1 else ""))
     answers = list(map_in_parallel(mixture.answer, examples, "answers"))
@@ -132,8 +161,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         print(json.dumps(asdict(answers[0]), ensure_ascii=False))
     if options.output_dir or options.question is None:
-        folder = options.output_dir or (options.run_dir or DEFAULT_RUN) / "results"
-        write_outputs(folder, answers, results)
+        write_outputs(folder, examples, answers, results)
         report(f"Wrote {len(answers):,} answers to {folder}")
 
 

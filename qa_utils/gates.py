@@ -49,7 +49,7 @@ class GateHead(nn.Module):
         self.scale.copy_((features - self.mean).std() + 1e-6)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.steps(((features - self.mean) / self.scale).to(self.steps[-1].weight.dtype)).float()
+        return self.steps(((features - self.mean) / self.scale).to(next(self.parameters()).dtype)).float()
 
     def save(self, folder: Path) -> None:
         save_file(self.state_dict(), folder / HEAD_FILE)

@@ -24,7 +24,7 @@ def token_spans(question: Question, spans: Iterable[tuple[int, int]]) -> list[tu
     starts, ends = np.array(list(spans)).reshape(-1, 2).T
     firsts = np.searchsorted(question.offsets[:, 1], starts, side="right")
     lasts = np.searchsorted(question.offsets[:, 0], ends, side="left") - 1
-    pairs = zip(firsts.tolist(), lasts.tolist(), strict=True)
+    pairs = np.column_stack([firsts, lasts]).tolist()
     return list(dict.fromkeys((first, last) for first, last in pairs if first <= last))
 
 

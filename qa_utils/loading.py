@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from os.path import commonprefix
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from qa_utils.network import (
     SpanHead,
     cast,
     for_inference,
+    frozen_depth,
     is_packable,
     layers_of,
     make_top,
@@ -115,10 +115,12 @@ def _shared_trunks(
     families = defaultdict(list)
     for path, fingerprints in prefixes.items():
         families[tuple(fingerprints[:2])].append(path)
-    trunks = {}
+    trunks: dict[str, tuple[Trunk | None, int]] = {}
     for paths in families.values():
-        if len(paths) > 1:
-            depth = len(commonprefix([prefixes[path] for path in paths])) - 1
-            trunk = make_trunk(checkpoints[paths[0]].model, depth, device, dtype, cache_gb)
-            trunks |= dict.fromkeys(paths, (trunk, depth))
+        model = checkpoints[paths[0]].model
+        # A fingerprint covers all that lies under it, so models that part never agree again.
+        depth = sum(len(set(level)) == 1 for level in zip(*(prefixes[path] for path in paths), strict=False)) - 1
+        if len(paths) == 1:  # alone, a model needs a trunk only to use the cache
+            depth = min(depth, frozen_depth(model, None, is_bare=False)) if cache_gb else 0
+        trunks |= dict.fromkeys(paths, (make_trunk(model, depth, device, dtype, cache_gb), depth))
     return trunks

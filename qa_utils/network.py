@@ -124,10 +124,10 @@ class SpanHead(nn.Module):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        children = model.children() if is_packable(model) else []
-        self.steps = nn.Sequential(*(child for child in children if child is not model.base_model))
+        steps = [child for child in model.children() if child is not model.base_model and is_packable(model)]
         if model.config.model_type == "distilbert":  # it declares its dropout after the layer that it feeds
-            self.steps = self.steps[::-1]
+            steps.reverse()
+        self.steps = nn.Sequential(*steps)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.steps(hidden)

@@ -102,8 +102,10 @@ class TrainingOptions:
     """The peak rate. Default: the job's own, which is printed at the start."""
     num_train_epochs: int | None = None
     """Default: the job's own, which is printed at the start."""
+    total_train_batch_size: int | None = None
+    """A step's batch over all processes, so that their number does not change the result. Default: the job's own."""
     per_device_train_batch_size: int | None = None
-    """A step's batch is this x processes x accumulation steps. Default: the job's batch, on any number of processes."""
+    """Sets the batch to this times the number of processes instead."""
     gradient_accumulation_steps: int = 1
     """Multiplies the batch. Memory does not need it: a batch is always cut into packs."""
     max_pack_tokens: int | None = None
@@ -130,7 +132,7 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         require(self, "num_train_epochs per_device_train_batch_size gradient_accumulation_steps", 1)
-        require(self, "max_pack_tokens checkpointing_steps", 1)
+        require(self, "total_train_batch_size max_pack_tokens checkpointing_steps", 1)
         require(self, "learning_rate weight_decay max_grad_norm trunk_cache_gb", 0)
         require(self, "warmup_ratio", 0, 1)
         require(self, "seed", 0, 2**32 - 1)
@@ -146,10 +148,11 @@ class Recipe:
 
     def with_flags(self, options: TrainingOptions, processes: int) -> "Recipe":
         per_device = options.per_device_train_batch_size
+        batch_size = per_device * processes if per_device else options.total_train_batch_size or self.batch_size
         return Recipe(
             self.learning_rate if options.learning_rate is None else options.learning_rate,
             options.num_train_epochs or self.epochs,
-            (per_device * processes if per_device else self.batch_size) * options.gradient_accumulation_steps,
+            batch_size * options.gradient_accumulation_steps,
         )
 
 

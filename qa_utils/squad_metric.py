@@ -12,7 +12,7 @@ class SquadMetric(evaluate.Metric):
         return evaluate.MetricInfo(
             description="Exact match and F1 by the SQuAD rules, in percent.",
             citation="",
-            inputs_description="predictions: answer texts. references: each question's gold texts, none if unanswerable.",
+            inputs_description="predictions: answer texts. references: lists of gold texts, empty if unanswerable.",
             features=datasets.Features({"predictions": text, "references": datasets.Sequence(text)}),
         )
 

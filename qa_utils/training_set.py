@@ -48,7 +48,7 @@ class TrainingSet:
             with PartialState().main_process_first(), PartialState().local_main_process_first():
                 if not path.exists():
                     _write(path, _rows(train, windower, max_windows, every_occurrence=not by_window))
-            domains += [example.domain for example in train]
+            domains += [str(example.domain) for example in train]
             parts.append(datasets.Dataset.from_file(str(path)))
         self.identity = {
             "training data": digest(digests),

@@ -47,11 +47,11 @@ def make_model(folder, family="distilbert", head="QuestionAnswering", dropout=0.
 
     tokenizer = tokenizer or make_tokenizer()
     special = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2)
+    rates = dict.fromkeys(["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"], dropout)
     own = {
-        "distilbert": {"hidden_dim": 64, "dropout": dropout, "attention_dropout": dropout, "qa_dropout": dropout,
-                       "seq_classif_dropout": dropout},
+        "distilbert": {"hidden_dim": 64, **rates},
         "modernbert": {"intermediate_size": 64, "local_attention": 8, "global_attn_every_n_layers": 2, **special},
-    }.get(family, {"intermediate_size": 64, "hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout})  # fmt: skip
+    }.get(family, {"intermediate_size": 64, "hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout})
     shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 64}
     config = transformers.AutoConfig.for_model(
         family,
