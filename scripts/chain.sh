@@ -1,0 +1,109 @@
+# Sourced by the reproduction scripts: their arguments, and tasks that are skipped when nothing has changed.
+#
+# A chain is a series of stages, and the tasks of one stage do not depend on each other. From the environment:
+#   SEED            the seed of every task (0)
+#   MODEL           the model to start from, in the place of the setting's own
+#   LAUNCH          what starts a script, such as "accelerate launch --config_file ..." (the Python of env.sh)
+#   TRAIN_FLAGS, ICL_FLAGS, AUGMENT_FLAGS    more flags for all trainers, for train_icl.py, for augment.py
+#   STAGE, TASK     run only this stage, or only its task with this number (from 0)
+#   LIST=1          run nothing, but print the stage and the name of each task
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
+
+if [ $# -lt 2 ] || [ $# -gt 3 ] || [[ $1 == -* || $2 == -* || ${3:---reduced} != --reduced ]]; then
+  echo "usage: bash $0 DATA_DIR OUTPUT_DIR [--reduced]" >&2
+  exit 2
+fi
+data=$1 out=$2 reduced=${3:-} seed=${SEED:-0}
+models=$out/models
+few_shot=(duorc race relation_extraction)
+in_domain=(squad newsqa nat_questions)
+squad_model=${MODEL:-distilbert/distilbert-base-uncased-distilled-squad}
+if [ "$reduced" ]; then
+  start=$squad_model
+  in_domain_size=(--max_train_samples 1000 --max_eval_samples 50)
+  in_domain_windows=2
+else
+  start=${MODEL:-distilbert/distilbert-base-uncased}
+  in_domain_size=(--max_train_samples 50000)
+  in_domain_windows=100
+fi
+read -ra launch <<<"${LAUNCH:-}"
+[ "${LAUNCH:-}" ] || launch=("$python")
+
+# data_file SPLIT DOMAIN prints a data file's path. A missing benchmark domain is fetched.
+data_file() {
+  PYTHONPATH=$repo "$python" - "$data" "$@" <<'PYTHON'
+import pathlib, sys
+from qa_utils.cli import run
+from qa_utils.splits import split_files
+folder, split, domain = sys.argv[1:]
+run(lambda: print(split_files(pathlib.Path(folder), split, [domain])[domain]))
+PYTHON
+}
+
+train_files=() dev_files=()
+for domain in "${in_domain[@]}"; do data_file train "$domain" >/dev/null; done
+for domain in "${few_shot[@]}"; do
+  file=$(data_file train "$domain") && train_files+=("$file") || exit
+  file=$(data_file dev "$domain") && dev_files+=("$file") || exit
+done
+
+stage() { current_stage=$1 task_number=-1; }
+
+# A checksum of a command, and of every file and folder that it names.
+fingerprint() {
+  for argument in "$@"; do
+    echo "$argument"
+    [ -e "$argument" ] || argument=${argument#*=}
+    [ ! -e "$argument" ] || find -L "$argument" -type f ! -name '.*' -exec cksum {} + | sort
+  done | cksum
+}
+
+# task OUTPUT SCRIPT FLAGS... runs a script that writes $out/OUTPUT, unless it already has, from the same inputs.
+task() {
+  local name=$1 script=$2 stamp=$out/stamps/$1 destination=--output_dir inputs began=$SECONDS
+  shift 2
+  task_number=$((task_number + 1))
+  [ -z "${LIST:-}" ] || { echo "$current_stage $name"; return; }
+  [ "${STAGE:-$current_stage}" = "$current_stage" ] && [ "${TASK:-$task_number}" = "$task_number" ] || return 0
+  inputs=$(fingerprint "$script" "$@")
+  if [ -f "$stamp" ] && [ "$(head -n 1 "$stamp")" = "$inputs $(fingerprint "$out/$name")" ]; then
+    echo "== $name is up to date"
+    return
+  fi
+  echo "== $name"
+  [ "$script" != augment.py ] || destination=--output_file
+  "${launch[@]}" "$repo/$script" "$@" "$destination" "$out/$name"
+  mkdir -p "$(dirname "$stamp")"
+  printf '%s\n%s seconds\n' "$inputs $(fingerprint "$out/$name")" $((SECONDS - began)) >"$stamp"
+}
+
+# train NAME SCRIPT FLAGS... Both reports use a rate of 3e-5 and batches of 16 windows; later flags win.
+train() {
+  # shellcheck disable=SC2086
+  task "models/$1" "$2" --learning_rate 3e-5 --total_train_batch_size 16 --seed "$seed" --overwrite_output_dir \
+    "${@:3}" ${TRAIN_FLAGS:-}
+}
+
+# score SPLIT ROW FLAGS... answers the few-shot domains, with the reports' limit of 30 on an answer's length.
+score() {
+  task "results/$1/$2" run_moe.py --data_dir "$data" --domain "${few_shot[@]}" --split "$1" \
+    --max_answer_length 30 --trunk_cache_gb 8 "${@:3}"
+}
+
+# score_rows FUNCTION calls FUNCTION dev and then, once nothing is left to select, FUNCTION test if it has files.
+score_rows() {
+  stage dev
+  "$1" dev
+  stage test
+  for domain in "${few_shot[@]}"; do
+    data_file test "$domain" >/dev/null 2>&1 || return 0
+  done
+  "$1" test
+}
+
+write_report() {
+  [ -z "${LIST:-}" ] || { echo "report report"; return; }
+  [ "${STAGE:-report}" != report ] || "$python" "$repo/report.py" --result_dirs "$out" --output_dir "$out"
+}

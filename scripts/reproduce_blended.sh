@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Every row of the second report's table. docs/reproducing.md has the settings, scripts/chain.sh the variables.
+#
+#   bash scripts/reproduce_blended.sh data runs/blended             # the report's settings, for a GPU
+#   bash scripts/reproduce_blended.sh data runs/blended --reduced   # for a CPU
+source "$(dirname "$0")/chain.sh"
+
+if [ "$reduced" ]; then
+  epochs=1 few_shot_epochs=3 subset=(--max_train_samples 100 --max_eval_samples 50)
+else
+  epochs=2 few_shot_epochs=2 subset=("${in_domain_size[@]}")
+fi
+in_domain_job=(--model_name_or_path "$start" --data_dir "$data" --loss window --max_train_windows "$in_domain_windows")
+
+# train_experts SYSTEM FLAGS... trains an expert on each in-domain set, and the generalist on all.
+train_experts() {
+  local job=("${in_domain_job[@]}" "${in_domain_size[@]}" --num_train_epochs "$epochs" "${@:2}")
+  train "$1/generalist" train_qa.py "${job[@]}" --domain "${in_domain[@]}"
+  for domain in "${in_domain[@]}"; do train "$1/experts/$domain" train_qa.py "${job[@]}" --domain "$domain"; done
+}
+
+# Sets $members to the flags that name a system's models.
+members_of() {
+  members=(--generalist "$models/$1/generalist" --experts)
+  for domain in "${in_domain[@]}"; do members+=("$domain=$models/$1/experts/$domain"); done
+}
+
+# The flags of the grid's best run by in-domain dev F1, once the whole grid has run.
+best_of_grid() {
+  "$python" - "${grid[@]}" <<'PYTHON'
+import json, pathlib, sys
+runs = [pathlib.Path(folder) for folder in sys.argv[1:]]
+if all((run / "config.json").exists() for run in runs):
+    best = max(runs, key=lambda run: json.loads((run / "all_results.json").read_text())["f1"])
+    print("--learning_rate {learning_rate} --total_train_batch_size {batch}".format(**json.loads((best / "run.json").read_text())))
+PYTHON
+}
+
+stage experts
+train_experts default
+grid=()
+for rate in 2e-5 3e-5 4e-5; do
+  for batch in 8 12 16; do
+    grid+=("$models/grid/$rate-$batch")
+    train "grid/$rate-$batch" train_qa.py "${in_domain_job[@]}" "${subset[@]}" --domain "${in_domain[@]}" \
+      --num_train_epochs 1 --learning_rate "$rate" --total_train_batch_size "$batch"
+  done
+done
+
+stage tuned_experts
+best=$(best_of_grid)
+if [ -z "$best${LIST:-}" ] && [ "${STAGE:-}" = tuned_experts ]; then
+  echo "error: the grid has not finished: run the stage 'experts' first" >&2
+  exit 1
+fi
+# shellcheck disable=SC2086
+train_experts tuned $best
+
+# The report gives no rate for its MLP, and a new one hardly moves at 3e-5.
+mlp=(--gate_type mlp --data_dir "$data" --learning_rate 3e-4)
+stage pretrain_gates
+for system in default tuned; do
+  members_of "$system"
+  train "$system/pretrained_gate" train_gate.py "${mlp[@]}" "${members[@]}" --domain "${in_domain[@]}" "${subset[@]}" \
+    --num_train_epochs 2
+done
+
+stage tune_gates
+for system in default tuned; do
+  members_of "$system"
+  train "$system/gate" train_gate.py "${mlp[@]}" "${members[@]}" --domain "${few_shot[@]}" \
+    --model_name_or_path "$models/$system/pretrained_gate" --num_train_epochs "$few_shot_epochs"
+done
+
+rows() {
+  score "$1" untuned --generalist "$squad_model"
+  score "$1" single --generalist "$models/default/generalist"
+  members_of default
+  score "$1" equal_weights "${members[@]}" --routing uniform
+  score "$1" mlp "${members[@]}" --routing mlp --gate "$models/default/gate"
+  members_of tuned
+  score "$1" mlp_tuned "${members[@]}" --routing mlp --gate "$models/tuned/gate"
+}
+score_rows rows
+write_report
