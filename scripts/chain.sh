@@ -62,7 +62,7 @@ fingerprint() {
 
 # task OUTPUT SCRIPT FLAGS... runs a script that writes $out/OUTPUT, unless it already has, from the same inputs.
 task() {
-  local name=$1 script=$2 stamp=$out/stamps/$1 destination=--output_dir inputs began=$SECONDS
+  local name=$1 script=$2 stamp=$out/stamps/$1 destination=--output_dir inputs outputs took began=$SECONDS
   shift 2
   task_number=$((task_number + 1))
   [ -z "${LIST:-}" ] || { echo "$current_stage $name"; return; }
@@ -75,8 +75,11 @@ task() {
   echo "== $name"
   [ "$script" != augment.py ] || destination=--output_file
   "${launch[@]}" "$repo/$script" "$@" "$destination" "$out/$name"
+  outputs=$(fingerprint "$out/$name") took="$((SECONDS - began)) seconds"
+  # A trainer skips a model whose own data is unchanged, and the time that it once took still stands.
+  if [ -f "$stamp" ] && [[ $(head -n 1 "$stamp") == *" $outputs" ]]; then took=$(tail -n 1 "$stamp"); fi
   mkdir -p "$(dirname "$stamp")"
-  printf '%s\n%s seconds\n' "$inputs $(fingerprint "$out/$name")" $((SECONDS - began)) >"$stamp"
+  printf '%s\n' "$inputs $outputs" "$took" >"$stamp"
 }
 
 # train NAME SCRIPT FLAGS... Both reports use a rate of 3e-5 and batches of 16 windows; later flags win.
