@@ -11,11 +11,19 @@ from dataclasses import dataclass, replace
 
 from qa_utils.cli import UserError, parse, run
 from qa_utils.mrqa import IN_DOMAIN
-from qa_utils.options import BARE_MODEL, GENERALIST, LossOptions, ModelOptions, Recipe, TrainingOptions, WindowOptions
+from qa_utils.options import (
+    BARE_ENCODER,
+    BARE_MODEL,
+    GENERALIST,
+    POOLED,
+    LossOptions,
+    ModelOptions,
+    Recipe,
+    TrainingOptions,
+    WindowOptions,
+)
 from qa_utils.splits import DataOptions, job_domains, load_splits
 
-BARE_ENCODER = Recipe(learning_rate=3e-5, epochs=3, batch_size=16)
-POOLED = Recipe(learning_rate=5e-5, epochs=3, batch_size=8)
 ONE_DOMAIN = Recipe(learning_rate=5e-5, epochs=2, batch_size=8)
 
 
@@ -35,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from qa_utils.checkpoints import load_checkpoint
     from qa_utils.losses import question_loss, window_loss
-    from qa_utils.network import SpanHead, frozen_depth, make_top, make_trunk
-    from qa_utils.runtime import DTYPES, make_accelerator
+    from qa_utils.network import SpanHead, frozen_depth
+    from qa_utils.runtime import make_accelerator
     from qa_utils.span_task import span_task
     from qa_utils.training import train
     from qa_utils.training_set import TrainingSet
@@ -66,11 +74,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     windower = Windower(checkpoint.tokenizer, checkpoint.settings)
     data = TrainingSet(load_splits(options.data), windower, options.objective.max_train_windows, by_window)
 
-    dtype = DTYPES[accelerator.mixed_precision]
-    trunk = make_trunk(model, depth, accelerator.device, dtype, options.training.trunk_cache_gb)
-    top = make_top(model, SpanHead(model), depth)
-    task = span_task(accelerator, checkpoint, windower, trunk, top, data, window_loss if by_window else question_loss)
-    task.identity["freeze_layers"] = depth
+    head, loss = SpanHead(model), window_loss if by_window else question_loss
+    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training.trunk_cache_gb)
     recipe = BARE_ENCODER if checkpoint.has_new_head else ONE_DOMAIN if is_expert else POOLED
     train(accelerator, task, recipe, options.training, output_dir)
 

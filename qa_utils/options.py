@@ -156,6 +156,10 @@ class Recipe:
         )
 
 
+BARE_ENCODER = Recipe(learning_rate=3e-5, epochs=3, batch_size=16)
+POOLED = Recipe(learning_rate=5e-5, epochs=3, batch_size=8)
+
+
 @dataclass(frozen=True)
 class AnswerOptions:
     routing: Routing | None = None

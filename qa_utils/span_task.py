@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from qa_utils.checkpoints import Checkpoint
 from qa_utils.losses import Items
 from qa_utils.mixture import Expert, Mixture
-from qa_utils.network import Network, Top, for_inference
+from qa_utils.network import Network, for_inference, make_top, make_trunk
 from qa_utils.options import GENERALIST
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.scoring import fit_null_threshold, score_answers
 from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
-from qa_utils.trunk import Trunk, fingerprint
+from qa_utils.trunk import fingerprint
 from qa_utils.windows import Windower
 
 
@@ -34,12 +34,16 @@ def span_task(
     accelerator: Accelerator,
     checkpoint: Checkpoint,
     windower: Windower,
-    trunk: Trunk | None,
-    top: Top,
+    head: nn.Module,
+    depth: int,
     data: TrainingSet,
     loss: Callable[[Tensor, Batch, Items, bool], Tensor],
+    trunk_cache_gb: float,
 ) -> Task:
-    device = accelerator.device
+    """Train `head` and all but the first `depth` layers of the checkpoint's model."""
+    device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
+    trunk = make_trunk(checkpoint.model, depth, device, dtype, trunk_cache_gb)
+    top = make_top(checkpoint.model, head, depth)
     limit = {"max_answer_length": answer_limit(data.longest_answer)} if data.longest_answer else {}
     settings = replace(checkpoint.settings, **limit)  # type: ignore[arg-type]
 
@@ -50,7 +54,7 @@ def span_task(
 
     @torch.inference_mode()
     def evaluate() -> dict[str, Any]:
-        network = Network(trunk, for_inference(copy.deepcopy(top), device, DTYPES[accelerator.mixed_precision]), device)
+        network = Network(trunk, for_inference(copy.deepcopy(top), device, dtype), device)
         # A threshold that is never reached leaves every best span, with its margin, for the fit below.
         expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
@@ -66,4 +70,4 @@ def span_task(
         checkpoint.save(folder, replace(settings, null_threshold=results.get("null_threshold")))
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": loss.__name__}
-    return Task(top, data.sizes, losses, evaluate, "f1", save, identity)
+    return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth})
