@@ -24,6 +24,8 @@ from qa_utils.network import (
     prefix_fingerprints,
 )
 from qa_utils.options import DEFAULT_RUN, GENERALIST, AnswerOptions, WindowOptions
+from qa_utils.prompts import PromptWindower
+from qa_utils.readouts import Readout
 from qa_utils.runtime import pick_dtype
 from qa_utils.trunk import Trunk
 from qa_utils.windows import Windower
@@ -78,13 +80,15 @@ def load_mixture(
     def assemble(checkpoint: Checkpoint, head: nn.Module | None) -> tuple[Network, Windower]:
         trunk, depth = trunks.get(checkpoint.name, (None, 0))
         top = for_inference(make_top(checkpoint.model, head, depth, checkpoint.settings.gate_layers), device, dtype)
-        windower = Windower(checkpoint.tokenizer, checkpoint.settings)
+        is_icl = checkpoint.settings.kind == "icl"
+        windower = PromptWindower.load(checkpoint) if is_icl else Windower(checkpoint.tokenizer, checkpoint.settings)
         return Network(trunk, top, device), windowers.setdefault(windower.key, windower)
 
     experts = {}
     for name, path in expert_paths.items():
         checkpoint = checkpoints[path]
-        experts[name] = Expert(*assemble(checkpoint, SpanHead(checkpoint.model)), checkpoint.settings)
+        readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
+        experts[name] = Expert(*assemble(checkpoint, readout), checkpoint.settings)
     if gate_path is None:
         return Mixture(experts, None, options)
     checkpoint = checkpoints[gate_path]

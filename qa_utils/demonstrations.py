@@ -1,0 +1,86 @@
+"""Solved examples to show beside a question: cut to the answer's sentence, and found by TF-IDF over the questions."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from transformers.utils import cached_file
+
+from qa_utils.cli import UserError
+from qa_utils.examples import Example
+from qa_utils.files import write_jsonl
+from qa_utils.sentences import sentence_spans
+from qa_utils.splits import canonical
+
+POOL_FILE = "demonstrations.jsonl"
+# A token leads only to the questions in which it weighs most, so a search costs the same in a pool of any size.
+MOST_PER_TOKEN = 256
+
+
+class Demonstration(NamedTuple):
+    question: str
+    sentence: str
+    start: int  # of the answer in `sentence`
+    end: int
+
+
+def make_pool(examples: Iterable[Example]) -> list[Demonstration]:
+    """Each answered example with the sentence that holds its answer, or the sentences that the answer runs through."""
+    sentences_of = lru_cache(1024)(sentence_spans)
+    pool = []
+    for example in examples:
+        for start, end in example.spans[:1]:
+            touched = [at for span in sentences_of(example.context) if span[0] < end and start < span[1] for at in span]
+            first, stop = min([start, *touched]), max([end, *touched])
+            pool.append(
+                Demonstration(example.question.strip(), example.context[first:stop], start - first, end - first)
+            )
+    return list(dict.fromkeys(pool))  # augmented copies keep the question and this sentence
+
+
+def save_pool(folder: Path, pool: Sequence[Demonstration]) -> None:
+    write_jsonl(folder / POOL_FILE, (demonstration._asdict() for demonstration in pool))
+
+
+def load_pool(model: str) -> list[Demonstration]:
+    try:
+        with Path(cached_file(model, POOL_FILE)).open(encoding="utf-8") as lines:
+            return [Demonstration(**json.loads(line)) for line in lines]
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{model} is broken: cannot load {POOL_FILE}: {error}") from error
+
+
+class Retriever:
+    def __init__(self, pool: Sequence[Demonstration], tokenize: Callable[[Sequence[str]], list[list[int]]]) -> None:
+        self.pool, self.tokenize = pool, tokenize
+        holders = defaultdict(list)
+        for index, tokens in enumerate(tokenize([canonical(demonstration.question) for demonstration in pool])):
+            for token in set(tokens):
+                holders[token].append(index)
+        squared_idf = {token: math.log(1 + len(pool) / len(indices)) ** 2 for token, indices in holders.items()}
+        squared_norms = np.zeros(len(pool))
+        for token, indices in holders.items():
+            squared_norms[indices] += squared_idf[token]
+        self.postings = {}  # a token's questions, and what it adds to the cosine with each
+        for token, indices in holders.items():
+            kept = np.array(indices)[np.argsort(squared_norms[indices], kind="stable")[:MOST_PER_TOKEN]]
+            self.postings[token] = kept, squared_idf[token] / np.sqrt(squared_norms[kept])
+
+    def similar(self, example: Example) -> Iterator[Demonstration]:
+        """The most similar first, without any that could give the example's answer away."""
+        question, context = canonical(example.question), canonical(example.context)
+        postings = [self.postings[token] for token in sorted(self.postings.keys() & self.tokenize([question])[0])]
+        if not postings:
+            return
+        indices, weights = map(np.concatenate, zip(*postings, strict=True))
+        candidates, slots = np.unique(indices, return_inverse=True)
+        for index in candidates[np.argsort(-np.bincount(slots, weights), kind="stable")]:
+            other = self.pool[index]
+            # Looking for the sentence catches the same context, and also its augmented copies and excerpts.
+            if canonical(other.question) != question and canonical(other.sentence) not in context:
+                yield other

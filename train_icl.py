@@ -1,0 +1,171 @@
+"""Train prompt-based QA: two masks between question and context say where the answer starts and ends.
+
+accelerate launch train_icl.py --domain duorc race relation_extraction        # runs/default/icl
+accelerate launch train_icl.py --domain duorc --readout positions --loss window   # the first report's method
+accelerate launch train_icl.py --demonstrations 2 --max_seq_length 512 --doc_stride 128
+python run_moe.py --generalist runs/default/icl --predict_file dev.jsonl --output_dir answers
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from qa_utils.cli import UserError, parse, run
+from qa_utils.options import (
+    BARE_ENCODER,
+    BARE_MODEL,
+    GENERALIST,
+    POOLED,
+    LossOptions,
+    ModelOptions,
+    TrainingOptions,
+    WindowOptions,
+    require,
+)
+from qa_utils.splits import DataOptions, job_domains, load_splits
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qa_utils.checkpoints import Checkpoint
+    from qa_utils.losses import Items
+    from qa_utils.packing import Batch
+    from qa_utils.readouts import Readout
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    readout: Literal["positions", "pointer"] | None = None
+    """positions: a mask predicts a position's label word. pointer: it scores the context's tokens. Default: the
+    checkpoint's, else pointer."""
+    template: str | None = None
+    """The text after the question. Default: the checkpoint's, else "The answer is from [MASK] to [MASK]."."""
+    demonstrations: int | None = None
+    """Show up to this many similar training examples, which are saved with the model. Default: the checkpoint's,
+    else 0."""
+
+    def __post_init__(self) -> None:
+        require(self, "demonstrations", 0, 64)
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataOptions
+    model: ModelOptions
+    prompt: PromptOptions
+    windows: WindowOptions
+    objective: LossOptions
+    training: TrainingOptions
+    mlm_head: str = BARE_MODEL
+    """The folder or Hub name whose masked-LM head is used when the starting model has none."""
+    ignore_qa_head: bool = False
+    """Do not start the pointer from the starting model's QA head, to see what the masks learn without it."""
+
+
+def label_word_loss(likelihoods: "Tensor", batch: "Batch", items: "Items", can_abstain: bool) -> "Tensor":
+    """The first report's loss: -log P(start's word) - log P(end's word), with position 0 for "not in this window"."""
+    targets = batch.tensor([window.answers[0] if window.answers else (0, 0) for window in batch.windows])
+    return -likelihoods.gather(0, batch.tensor(batch.starts)[:, None] + targets).sum(1)
+
+
+def choose_prompt(checkpoint: "Checkpoint", options: PromptOptions) -> dict[str, Any]:
+    from qa_utils.prompts import Prompt
+
+    stored = checkpoint.stored.prompt or {}
+    if stored and options.readout not in (None, stored["readout"]):
+        raise UserError(f"{checkpoint.name} was trained with --readout {stored['readout']}, which cannot be changed")
+    return asdict(Prompt(**stored | {name: value for name, value in asdict(options).items() if value is not None}))
+
+
+def borrow_mlm_head(checkpoint: "Checkpoint", name: str) -> None:
+    from qa_utils.checkpoints import load_checkpoint
+
+    def build(each: "Checkpoint") -> tuple[Any, ...]:
+        config = each.model.config
+        return config.model_type, config.hidden_size, config.vocab_size, each.tokenizer.get_vocab()
+
+    lender = load_checkpoint(name, WindowOptions(), train_as="icl")
+    if lender.has_new_head or build(lender) != build(checkpoint):
+        fault = "has none either" if lender.has_new_head else "has another architecture or vocabulary"
+        raise UserError(
+            f"{checkpoint.name} has no masked-LM head, and {name} {fault}; "
+            "name the model that it was fine-tuned from with --mlm_head"
+        )
+    # Tied embeddings are listed once, under the encoder, so they stay the starting model's.
+    for key, weights in checkpoint.model.named_parameters():
+        if not key.startswith(checkpoint.model.base_model_prefix + "."):
+            weights.data.copy_(lender.model.get_parameter(key))
+
+
+def starting_readout(checkpoint: "Checkpoint", options: Options) -> tuple["Readout", bool]:
+    """The read-out to train, and whether the encoder is bare: not yet trained to answer."""
+    from qa_utils.checkpoints import load_checkpoint
+    from qa_utils.readouts import Readout
+
+    if checkpoint.stored.kind == "icl":
+        return Readout.load(checkpoint), False
+    if checkpoint.has_new_head:
+        borrow_mlm_head(checkpoint, options.mlm_head)
+    readout = Readout(checkpoint)
+    as_qa = load_checkpoint(checkpoint.name, WindowOptions(), train_as="span")
+    # A QA head is a pointer whose two queries never change. ModernBERT's is not, and has another name.
+    qa_head = None if as_qa.has_new_head or options.ignore_qa_head else getattr(as_qa.model, "qa_outputs", None)
+    if readout.points and qa_head:
+        readout.own["query"].data.copy_(qa_head.weight)
+    return readout, as_qa.has_new_head
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+
+    from accelerate.utils import set_seed
+
+    from qa_utils.checkpoints import load_checkpoint
+    from qa_utils.demonstrations import make_pool, save_pool
+    from qa_utils.losses import question_loss, window_loss
+    from qa_utils.network import frozen_depth
+    from qa_utils.prompts import PromptWindower
+    from qa_utils.runtime import make_accelerator
+    from qa_utils.span_task import span_task
+    from qa_utils.training import train
+    from qa_utils.training_set import TrainingSet
+    from qa_utils.trunk import fingerprint
+
+    domains = job_domains(options.data)
+    start, output_dir = options.model.locate("icl", parents=(GENERALIST, "base"))
+    accelerator = make_accelerator(options.training, output_dir)
+    set_seed(options.training.seed)
+    checkpoint = load_checkpoint(start, options.windows, train_as="icl")
+    prompt = choose_prompt(checkpoint, options.prompt)
+    checkpoint.settings = replace(checkpoint.settings, domains=domains, prompt=prompt)
+    readout, is_bare = starting_readout(checkpoint, options)
+    depth = frozen_depth(checkpoint.model, options.model.freeze_layers, is_bare)
+    accelerator.print(
+        f"Training the {prompt['readout']} read-out on {', '.join(domains)}, "
+        f"starting from {start} with {depth} layers frozen"
+    )
+
+    splits, pool = load_splits(options.data), []
+    if prompt["demonstrations"]:  # any domain may serve any question, so all are read before the first window is cut
+        loaded = list(splits)
+        splits, pool = iter(loaded), make_pool(example for examples, _ in loaded for example in examples)
+        accelerator.print(f"The model's folder will hold {len(pool):,} training questions and their answers' sentences")
+    by_window = options.objective.loss == "window"
+    windower = PromptWindower(checkpoint, pool)
+    data = TrainingSet(splits, windower, options.objective.max_train_windows, by_window)
+
+    loss = question_loss if not by_window else window_loss if readout.points else label_word_loss
+    task = span_task(accelerator, checkpoint, windower, readout, depth, data, loss, options.training.trunk_cache_gb)
+    task.identity |= prompt | {"starting read-out": fingerprint(readout)}
+
+    def save(folder: Path, results: dict[str, Any]) -> None:
+        task.save(folder, results)
+        readout.save(folder)
+        save_pool(folder, pool)  # even when empty, so that no text of a run that this one replaces stays behind
+
+    train(accelerator, replace(task, save=save), BARE_ENCODER if is_bare else POOLED, options.training, output_dir)
+
+
+if __name__ == "__main__":
+    run(main)
