@@ -19,7 +19,7 @@ from typing import Literal
 
 from qa_utils import rewriting
 from qa_utils.cli import UserError, parse, run
-from qa_utils.examples import Example
+from qa_utils.examples import COPY_MARK, Example
 from qa_utils.files import digest, write_jsonl
 from qa_utils.reading import ReadOptions, read_examples
 from qa_utils.sentences import sentence_spans
@@ -135,7 +135,7 @@ def augment(examples: Sequence[Example], options: Options) -> Iterator[Example]:
         for example in assemble(draft):
             if (example.id, example.context) not in seen:
                 seen.add((example.id, example.context))
-                new_id = f"{example.id}~aug-{'-'.join(options.method)}-{options.seed}-{draft.copy}"
+                new_id = f"{example.id}{COPY_MARK}{'-'.join(options.method)}-{options.seed}-{draft.copy}"
                 while new_id in ids:  # the input may hold copies already
                     new_id += "+"
                 ids.add(new_id)

@@ -8,6 +8,7 @@ from typing import Any
 from qa_utils.cli import UserError
 
 MAX_CONTEXT_CHARACTERS = 2_000_000
+COPY_MARK = "~aug-"  # in the id of an augmented copy, after the id of its original
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qa_utils.cli import UserError, report
-from qa_utils.examples import Example
+from qa_utils.examples import COPY_MARK, Example
 from qa_utils.files import digest
 from qa_utils.mrqa import BENCHMARK, FEW_SHOT, IN_DOMAIN, sample, write_split
 from qa_utils.reading import ReadOptions, read_examples
@@ -178,23 +178,29 @@ def pool(groups: dict[str, list[Example]]) -> list[Example]:
 
 
 def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Split into train and dev by context. The choice depends on the texts alone, not on their order or the seed."""
-    contexts = {context: digest([canonical(context)]) for context in {example.context for example in examples}}
-    sizes = Counter(contexts[example.context] for example in examples)
+    """Split into train and dev by context. The choice depends on the texts alone, not on their order or the seed.
+
+    Dev holds no augmented copy, and train no copy of a dev question.
+    """
+    originals = {example.id: example for example in examples if COPY_MARK not in example.id}
+    if orphan := next((e for e in examples if e.id.partition(COPY_MARK)[0] not in originals), None):
+        raise UserError(f"{orphan.where}: augmented copies need their originals or a dev file, or dev would leak")
+    contexts = {context: digest([canonical(context)]) for context in {e.context for e in originals.values()}}
+    sizes = Counter(contexts[example.context] for example in originals.values())
     if len(sizes) < 2:
         raise UserError(
             f"{examples[0].source}: all questions are about one context, so none can be held out for dev; "
             "add questions about another, or give a dev file"
         )
-    held, wanted = set(), HELD_OUT_SHARE * len(examples)
+    held, wanted = set(), HELD_OUT_SHARE * len(originals)
     for context in sorted(sizes):
         if sizes[context] < 2 * wanted:  # taking it brings dev closer to its share
             held.add(context)
             wanted -= sizes[context]
     held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    train = [example for example in examples if contexts[example.context] not in held]
-    dev = [example for example in examples if contexts[example.context] in held]
-    report(f"{examples[0].domain} has no dev file: {len(dev):,} of its {len(examples):,} questions are held out")
+    train = [e for e in examples if contexts[originals[e.id.partition(COPY_MARK)[0]].context] not in held]
+    dev = [example for example in originals.values() if contexts[example.context] in held]
+    report(f"{examples[0].domain} has no dev file: {len(dev):,} of its {len(originals):,} questions are held out")
     return train, dev
 
 

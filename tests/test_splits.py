@@ -183,3 +183,14 @@ def test_a_domain_column_does_not_rename_a_files_questions(capsys):
 def test_hub_data_sets_are_named_without_their_split():
     flags = "--train_file hf://datasets/org/qa_v1.1:train[:9] hf://datasets/org/reviews:books:train"
     assert job_domains(options(flags)) == ["qa_v1.1", "reviews_books"]
+
+
+def test_augmented_copies_follow_their_originals_and_never_reach_dev():
+    originals = [Example(str(n), "what?", f"context {n // 2}") for n in range(20)]
+    copies = [Example(f"{example.id}~aug-swap-0-1", "what?", example.context[::-1]) for example in originals]
+    train, dev = hold_out(originals + copies)
+    assert dev == hold_out(originals)[1]
+    assert {example.id.partition("~")[0] for example in train}.isdisjoint(example.id for example in dev)
+    assert len(train) == 32
+    with pytest.raises(UserError, match="need their originals or a dev file"):
+        hold_out(copies)
