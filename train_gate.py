@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from qa_utils.gate_tasks import classifier_task, head_task, mlp_task
     from qa_utils.gates import Pooling
     from qa_utils.loading import find_models, load_mixture
-    from qa_utils.network import Network, for_inference, frozen_depth, is_packable, make_top, make_trunk
+    from qa_utils.network import Network, for_inference, frozen_depth, make_top, make_trunk
     from qa_utils.runtime import DTYPES, make_accelerator
     from qa_utils.training import train
     from qa_utils.training_set import TrainingSet
@@ -98,10 +98,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     checkpoint = load_checkpoint(start, windows, train_as=kind, **(labels if kind == "classifier" else {}))
     model, windower = checkpoint.model, Windower(checkpoint.tokenizer, checkpoint.settings)
     depth = frozen_depth(model, options.model.freeze_layers, is_bare=False)
-    # A head needs at least one layer under it, and off the fast path it reads the last.
-    gate_layers = (depth or frozen_depth(model, None, is_bare=False) or 1) if is_packable(model) else None
+    gate_layers = depth or max(1, model.config.num_hidden_layers * 2 // 3)  # a head needs layers under it
     checkpoint.settings = replace(
-        checkpoint.settings, domains=choices, gate_threshold=options.threshold, gate_layers=gate_layers
+        checkpoint.settings,
+        domains=choices,
+        gate_threshold=options.threshold,
+        gate_layers=None if kind == "classifier" else gate_layers,
     )
     accelerator.print(f"Training a {kind} gate for {', '.join(choices)}, starting from {start}")
 
@@ -116,8 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if kind == "classifier":
         task = classifier_task(checkpoint, make_top(model, None, depth), data, windower, device, dtype)
     else:
-        trunk = make_trunk(model, gate_layers or 0, device, dtype, cache_gb)
-        top = make_top(model, Pooling(), gate_layers or 0, gate_layers)
+        trunk = make_trunk(model, gate_layers, device, dtype, cache_gb)
+        top = make_top(model, Pooling(), gate_layers, gate_layers)
         encoder = Network(trunk, for_inference(top, device, dtype), device)
         if kind == "mlp":
             task = mlp_task(checkpoint, encoder, data, windower, blend)

@@ -99,21 +99,23 @@ class PackedLayers(nn.Module):
 
 
 class PaddedModel(nn.Module):
-    """The plain path: span logits or hidden states for each token, or a classifier's logits for each window."""
+    """The plain path: each token's span logits or state after `stop` layers, or each window's class logits."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, stop: int | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.stop = model, stop
         self.autocast_dtype = torch.float32
 
     def forward(self, batch: Batch, hidden: None = None) -> Tensor:
         precision: AbstractContextManager = nullcontext()
         if self.autocast_dtype != torch.float32:
             precision = torch.autocast(batch.device.type, self.autocast_dtype)
-        input_ids = batch.pad(batch.input_ids, self.model.config.pad_token_id or 0)
+        inputs = _token_types(self.model, batch.pad(batch.token_type_ids))
+        inputs["input_ids"] = batch.pad(batch.input_ids, self.model.config.pad_token_id or 0)
         with precision:
-            token_types = _token_types(self.model, batch.pad(batch.token_type_ids))
-            output = self.model(input_ids=input_ids, attention_mask=batch.mask.long(), **token_types)
+            output = self.model(**inputs, attention_mask=batch.mask.long(), output_hidden_states=bool(self.stop))
+        if self.stop:
+            return batch.unpad(output.hidden_states[self.stop])
         if "start_logits" in output:
             return batch.unpad(torch.stack([output.start_logits, output.end_logits], -1))
         return batch.unpad(output.last_hidden_state) if "last_hidden_state" in output else output.logits
@@ -170,10 +172,10 @@ def make_top(model: PreTrainedModel, head: nn.Module | None, depth: int, stop: i
             if isinstance(module, nn.Dropout):
                 top.set_submodule(name, ByteDropout(module.p))
         return top
-    if depth:
+    if depth and not stop:
         for module in (getattr(model.base_model, "embeddings", model.get_input_embeddings()), layers_of(model)[:depth]):
             module.requires_grad_(False)
-    return Top(PaddedModel(model), head)
+    return Top(PaddedModel(model, stop), head)
 
 
 def make_trunk(

@@ -1,0 +1,173 @@
+"""The Python API, unanswerable questions, and what prediction does with bad input."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import REPO, call, make_data, make_model, make_records, make_tokenizer, read_json, write_records
+from safetensors.torch import load_file, save_file
+
+import adapt
+import run_moe
+import train_gate
+import train_qa
+from qa_utils import UserError, load
+
+QUESTION = "what colour is the plum ?"
+
+
+@pytest.fixture(scope="module")
+def model(tiny_run):
+    return load(tiny_run, mixed_precision="no")
+
+
+def test_one_question_or_many(model):
+    contexts = ["ripe pear . green sweet .", "", "mast deck . blue " + "rope " * 200]
+    replies = model.ask_many([QUESTION] * 3, contexts)
+    assert [reply.answer for reply in replies] == ["green", "", "blue"]
+    assert model.ask(QUESTION, contexts[0]).score == pytest.approx(replies[0].score, abs=1e-5)
+    assert [reply.answer for reply in model.ask_many([QUESTION] * 2, contexts[0])] == ["green"] * 2
+    for reply, context in zip(replies, contexts, strict=True):
+        assert len({span.answer for span in reply.n_best}) == (5 if context else 0)
+        assert all(context[span.start : span.end] == span.answer for span in [reply, *reply.n_best])
+
+
+def test_several_contexts_compete_and_no_answer_crosses_two(tiny_run):
+    contexts = ["pear seed", "", "apple " * 90 + ". white peel", "plum"]
+    reply = load(tiny_run, n_best_size=500).ask(QUESTION, contexts)
+    assert (reply.answer, reply.context_index) == ("white", 2)
+    assert {span.context_index for span in reply.n_best} == {0, 2, 3}
+    assert all(contexts[span.context_index][span.start : span.end] == span.answer for span in reply.n_best)
+
+
+@pytest.mark.parametrize(
+    ("questions", "contexts", "message"),
+    [
+        ([" "], ["red"], "question 0 is empty"),
+        ([QUESTION], [None], "must be text"),
+        ([QUESTION], ["red", "blue"], "1 questions need as many"),
+        ([QUESTION], ["x" * 2_000_001], "the limit is 2,000,000"),
+        (["red " * 70], ["blue"], "leaves none for the context"),
+    ],
+)
+def test_bad_questions_are_named(model, questions, contexts, message):
+    with pytest.raises(UserError, match=message):
+        model.ask_many(questions, contexts)
+
+
+@pytest.fixture(scope="module")
+def abstaining(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("abstaining")
+    data = make_data(folder / "data", ["fruit", "ships"], train=60, dev=20, unanswerable=0.4)
+    call(adapt, data_dir=data, run_dir=folder / "run", model_name_or_path=tiny_model, learning_rate=1e-2)
+    call(train_gate, gate_type="mlp", data_dir=data, run_dir=folder / "run", output_dir=folder / "mlp")
+    return folder
+
+
+@pytest.mark.parametrize("routing", ["threshold", "top1", "soft", "uniform", "mlp"])
+def test_every_routing_abstains_when_taught_to(tmp_path, abstaining, routing):
+    gate = {"gate": abstaining / "mlp"} if routing == "mlp" else {}
+    call(
+        run_moe, run_dir=abstaining / "run", data_dir=abstaining / "data", routing=routing, output_dir=tmp_path, **gate
+    )
+    assert read_json(tmp_path / "all_results.json")["exact_match"] >= 85
+    assert 10 <= list(read_json(tmp_path / "predictions.json").values()).count("") <= 22
+
+
+def test_the_stored_threshold_repeats_the_dev_score_of_training(tmp_path, abstaining):
+    generalist = abstaining / "run/generalist"
+    call(run_moe, generalist=generalist, data_dir=abstaining / "data", output_dir=tmp_path)
+    trained = read_json(generalist / "all_results.json")
+    assert read_json(generalist / "config.json")["qa_settings"]["null_threshold"] == trained["null_threshold"]
+    assert read_json(tmp_path / "all_results.json")["f1"] == pytest.approx(trained["f1"])
+
+
+def test_a_model_that_was_never_taught_abstains_only_on_request(tiny_run, model):
+    assert model.ask(QUESTION, "pear seed .").answer
+    assert not load(tiny_run, null_score_diff_threshold=-99).ask(QUESTION, "pear seed .").answer
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:200])
+
+
+def drop_a_weight(path):
+    save_file({name: value for name, value in load_file(path).items() if "0.ffn.lin1.bias" not in name}, path)
+
+
+def set_version(path):
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2, "novelty": 1'))
+
+
+@pytest.mark.parametrize(
+    ("part", "damage", "message"),
+    [
+        ("experts/fruit/model.safetensors", cut, "cannot load the model .*experts/fruit"),
+        ("experts/fruit/model.safetensors", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
+        ("experts/fruit/config.json", cut, "cannot load the model .*experts/fruit"),
+        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 2"),
+        ("generalist/config.json", lambda path: path.unlink(), "generalist holds no finished model"),
+        ("generalist/tokenizer.json", lambda path: path.unlink(), "generalist has no fast tokenizer"),
+        ("gate/gate_head.safetensors", cut, "gate is broken"),
+        ("gate", shutil.rmtree, "needs a gate"),
+        ("experts/tools", shutil.rmtree, "between fruit, ships, tools, but the experts are fruit, ships"),
+    ],
+)
+def test_a_broken_run_is_named_and_nothing_is_written(tmp_path, tiny_run, tiny_data, part, damage, message):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    damage(run / part)
+    with pytest.raises(UserError, match=message):
+        call(run_moe, run_dir=run, data_dir=tiny_data, output_dir=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_models_that_cannot_do_the_job_are_refused(tmp_path, tiny_run, tiny_model):
+    ask = {"question": QUESTION, "context": "red"}
+    other = make_model(tmp_path / "other", tokenizer=make_tokenizer(["extra"]))
+    for options, message in [
+        ({"generalist": make_model(tmp_path / "bare", head="MaskedLM")}, "not trained to answer"),
+        ({"generalist": tiny_run / "gate"}, "is a gate, not a QA model"),
+        ({"run_dir": tiny_run, "gate": tiny_model}, "is not a gate"),
+        ({"run_dir": tiny_run, "routing": "mlp"}, "needs an MLP gate"),
+        ({"generalist": tiny_model, "experts": f"x={other}", "routing": "uniform"}, "tokenizers differ"),
+        ({"generalist": tiny_model, "max_seq_length": 65}, "more than the model's 64 positions"),
+        ({"run_dir": tiny_run, "output_dir": tiny_run / "generalist"}, "holds a model"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call(run_moe, **ask, **options)
+
+
+def test_loading_runs_no_code_from_a_model(tmp_path):
+    folder = tmp_path / "model"
+    make_model(folder)
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    custom = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | custom))
+    with pytest.raises(UserError, match="custom code"):
+        load(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_unlabelled_questions_and_an_empty_context(tmp_path, tiny_run):
+    records = [{key: r[key] for key in ("id", "question", "context")} for r in make_records("fruit", 3, 0)]
+    records[1]["context"] = ""
+    out = shutil.copytree(tiny_run / "results", tmp_path / "out")
+    call(run_moe, run_dir=tiny_run, predict_file=write_records(tmp_path / "q.jsonl", records), output_dir=out)
+    assert [bool(text) for text in read_json(out / "predictions.json").values()] == [True, False, True]
+    assert not (out / "all_results.json").exists()
+
+
+def test_a_trainer_names_the_known_domains_and_writes_nothing(tmp_path, tiny_model, tiny_data):
+    with pytest.raises(UserError, match=r"unknown domain 'friut'.*fruit, ships, tools"):
+        call(train_qa, data_dir=tiny_data, domain="friut", model_name_or_path=tiny_model, run_dir=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_script_prints_an_error_without_a_traceback(tmp_path):
+    command = [sys.executable, REPO / "run_moe.py", "--predict_file", "absent.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: cannot read absent.jsonl")
+    assert done.stderr.count("\n") == 1

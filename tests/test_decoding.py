@@ -1,0 +1,134 @@
+"""The decoder against brute force, the losses against their definitions, and the scorer against worked cases."""
+
+import evaluate
+import numpy as np
+import pytest
+import torch
+from conftest import REPO, make_tokenizer
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy
+
+from qa_utils.checkpoints import Settings
+from qa_utils.decoding import best_spans, span_scores
+from qa_utils.examples import Example
+from qa_utils.labels import training_windows
+from qa_utils.losses import question_loss, window_loss
+from qa_utils.packing import Batch
+from qa_utils.scoring import fit_null_threshold, score_answer, score_answers, score_routes
+from qa_utils.windows import Windower
+
+WINDOWER = Windower(make_tokenizer(), Settings(max_seq_length=16, doc_stride=4))
+LONG = "red apple . " * 9 + "ripe plum"
+
+
+def ask(context, spans=()):
+    return WINDOWER([Example("0", "what ?", context, spans=spans)])[0]
+
+
+def brute_force(question, logits, max_tokens, max_words):
+    scores = {}
+    for window, own in zip(question.windows, logits, strict=True):
+        for first in range(window.context_length):
+            for last in range(first, min(first + max_tokens, window.context_length)):
+                span = question.offsets[window.first_token + first, 0], question.offsets[window.first_token + last, 1]
+                if len(question.example.context[slice(*span)].split()) <= (max_words or max_tokens):
+                    score = own[window.context_start + first, 0] + own[window.context_start + last, 1]
+                    scores[span] = max(score, scores.get(span, -np.inf))
+    total, distinct = sum(np.exp(score) for score in scores.values()), {}
+    for span in sorted(scores, key=lambda span: (-scores[span], span)):
+        distinct.setdefault(question.example.context[slice(*span)], (*span, np.exp(scores[span]) / total))
+    return [(text, *rest) for text, rest in distinct.items()]
+
+
+@given(
+    st.lists(st.sampled_from(["red ", "xyz ", "pear\n", "well-", "é ", ". "]), max_size=40),
+    st.integers(1, 20),
+    st.none() | st.integers(1, 4),
+    st.integers(1, 12),
+    st.integers(0, 1000),
+)
+def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed):
+    question, rng = ask("".join(words)), np.random.default_rng(seed)
+    logits = [rng.normal(size=(len(window), 2)).astype(np.float32) for window in question.windows]
+    spans = best_spans(question, span_scores(question, logits, max_tokens, max_words), count)
+    expected = brute_force(question, logits, max_tokens, max_words)[:count]
+    assert [(span.answer, span.start, span.end) for span in spans] == [row[:3] for row in expected]
+    assert [span.score for span in spans] == pytest.approx([row[3] for row in expected], rel=1e-4)
+
+
+@pytest.mark.parametrize(("window", "token", "expected"), [(0, 0, (0, 3)), (-1, -1, (len(LONG) - 4, len(LONG)))])
+def test_one_token_answers_at_both_ends_of_the_context(window, token, expected):
+    question = ask(LONG)
+    logits = [np.full((len(each), 2), 99, np.float32) for each in question.windows]  # the question must not win
+    for each, own in zip(question.windows, logits, strict=True):
+        own[each.context] = 0
+    logits[window][question.windows[window].context][token] = 5
+    (span,) = best_spans(question, span_scores(question, logits, 30, None), 1)
+    assert len(logits) > 2
+    assert (span.start, span.end) == expected
+
+
+def labelled_batch(spans, every_occurrence):
+    windows = training_windows(ask(LONG, spans), WINDOWER, every_occurrence, 99)
+    batch = Batch(windows, torch.device("cpu"))
+    return windows, batch, torch.randn(sum(batch.lengths), 2, generator=torch.Generator().manual_seed(0))
+
+
+def test_window_loss_is_transformers_cross_entropy():
+    windows, batch, logits = labelled_batch(((4, 9),), every_occurrence=False)
+    targets = [(5, 5), *[(0, 0)] * (len(windows) - 1)]
+    expected = [
+        cross_entropy(own.T, torch.tensor(at)) for own, at in zip(logits.split(batch.lengths), targets, strict=True)
+    ]
+    torch.testing.assert_close(window_loss(logits, batch, [[w] for w in windows], False), torch.stack(expected))
+
+
+@pytest.mark.parametrize(("spans", "can_abstain"), [(((0, 9),), False), (((0, 9),), True), ((), True)])
+def test_question_loss_normalises_over_windows_and_sums_over_occurrences(spans, can_abstain):
+    windows, batch, logits = labelled_batch(spans, every_occurrence=True)
+    pairs = list(zip(windows, logits.exp().split(batch.lengths), strict=True))
+    null = min((own[0] for _, own in pairs), key=torch.prod) * can_abstain
+    total = sum(own[window.context].sum(0) for window, own in pairs) + null
+    right = [own[first, 0] * own[last, 1] for window, own in pairs for first, last in window.answers]
+    assert len(right) >= 9 * len(spans)
+    expected = -((sum(right) if spans else null.prod()) / total.prod()).log() / 2
+    torch.testing.assert_close(question_loss(logits, batch, [windows], can_abstain), expected[None])
+
+
+@pytest.mark.parametrize(
+    ("prediction", "golds", "expected"),
+    [
+        ("The  Tenant.", ["tenant"], (1, 1)),
+        ("red red apple", ["plum", "a red apple pie"], (0, 2 / 3)),
+        ("theatre", ["atre"], (0, 0)),
+        ("well-known", ["wellknown"], (1, 1)),
+        ("", ["plum"], (0, 0)),
+        ("", [], (1, 1)),
+        ("plum", [], (0, 0)),
+    ],
+)
+def test_squad_rules(prediction, golds, expected):
+    assert score_answer(prediction, golds) == pytest.approx(expected)
+
+
+def test_the_metric_loads_through_evaluate(tmp_path):
+    metric = evaluate.load(str(REPO / "qa_utils/squad_metric.py"), cache_dir=tmp_path)
+    results = metric.compute(predictions=["red apple", ""], references=[["apple"], []])
+    assert results == pytest.approx({"exact_match": 50, "f1": 250 / 3})
+
+
+@given(st.lists(st.tuples(st.integers(-3, 3), st.sampled_from([(), ("red",), ("plum",), ("red plum",)])), min_size=1))
+def test_no_threshold_beats_the_fitted_one(questions):
+    margins, golds = zip(*questions, strict=True)
+
+    def f1(threshold):
+        return score_answers(["" if margin > threshold else "red" for margin in margins], golds)["f1"]
+
+    assert f1(fit_null_threshold(["red"] * len(golds), margins, golds)) == pytest.approx(max(map(f1, range(-4, 4))))
+
+
+def test_route_scores():
+    results = score_routes(list("aaab"), list("aabb"), ["a", "b"])
+    assert results.pop("confusion_matrix") == {"a": {"a": 2, "b": 0}, "b": {"a": 1, "b": 1}}
+    assert results == pytest.approx({"accuracy": 75, "precision": 250 / 3})
