@@ -37,13 +37,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class PromptOptions:
     readout: Literal["positions", "pointer"] | None = None
-    """positions: a mask predicts a position's label word. pointer: it scores the context's tokens. Default: the
-    checkpoint's, else pointer."""
+    """What a mask scores: words for positions, or the context's tokens. Default: the checkpoint's, else pointer."""
     template: str | None = None
-    """The text after the question. Default: the checkpoint's, else "The answer is from [MASK] to [MASK]."."""
+    """The text after the question. Default: the checkpoint's, else: The answer is from [MASK] to [MASK]."""
     demonstrations: int | None = None
-    """Show up to this many similar training examples, which are saved with the model. Default: the checkpoint's,
-    else 0."""
+    """Show this many similar training examples, which the model's folder keeps. Default: the checkpoint's, else 0."""
 
     def __post_init__(self) -> None:
         require(self, "demonstrations", 0, 64)
@@ -112,7 +110,7 @@ def starting_readout(checkpoint: "Checkpoint", options: Options) -> tuple["Reado
     # A QA head is a pointer whose two queries never change. ModernBERT's is not, and has another name.
     qa_head = None if as_qa.has_new_head or options.ignore_qa_head else getattr(as_qa.model, "qa_outputs", None)
     if readout.points and qa_head:
-        readout.own["query"].data.copy_(qa_head.weight)
+        readout.query.data.copy_(qa_head.weight)
     return readout, as_qa.has_new_head
 
 

@@ -36,7 +36,7 @@ def mlm_transform(model: PreTrainedModel) -> nn.Module:
 
 
 class Readout(nn.Module):
-    """`transform` is shared with the model and saved in it. The weights in `own` have a file of their own."""
+    """`transform` is shared with the model and saved in it. The read-out's own weights go in a side file."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -44,13 +44,12 @@ class Readout(nn.Module):
         self.transform, self.mask = mlm_transform(checkpoint.model), checkpoint.tokenizer.mask_token_id
         self.points = Prompt.of(checkpoint).readout == "pointer"
         if self.points:
-            own = {"query": torch.zeros(2, config.hidden_size)}
+            self.query = nn.Parameter(torch.zeros(2, config.hidden_size))
         else:  # a copy of the label words' rows, since the vocabulary's are tied to embeddings that may be frozen
             labels = label_words(checkpoint.tokenizer, config.max_position_embeddings - first_position(config))
             words = checkpoint.model.get_output_embeddings()
-            bias = torch.zeros(len(labels)) if words.bias is None else words.bias[labels]
-            own = {"words": words.weight[labels], "bias": bias}
-        self.own = nn.ParameterDict({name: nn.Parameter(weights.detach()) for name, weights in own.items()})
+            self.words = nn.Parameter(words.weight[labels])
+            self.bias = nn.Parameter(torch.zeros(len(labels)) if words.bias is None else words.bias[labels])
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         masks = [
@@ -59,20 +58,21 @@ class Readout(nn.Module):
         ]
         states = self.transform(hidden[batch.tensor(masks)])  # (windows, 2, width)
         if self.points:
-            queries = states * (POINTER_SCALE / states.shape[-1] ** 0.5) + self.own["query"]
+            queries = states * (POINTER_SCALE / states.shape[-1] ** 0.5) + self.query
             return batch.unpad(batch.pad(hidden) @ queries.transpose(1, 2))
         # Normalised here, over all label words, because the words past a window's end have no token to carry them.
-        likelihoods = nn.functional.linear(states, self.own["words"], self.own["bias"]).float().log_softmax(-1)
+        likelihoods = nn.functional.linear(states, self.words, self.bias).float().log_softmax(-1)
         return batch.unpad(likelihoods.transpose(1, 2)[:, : max(batch.lengths)])
 
     def save(self, folder: Path) -> None:
-        save_file(self.own.state_dict(), folder / READOUT_FILE)
+        save_file(dict(self.named_parameters(recurse=False)), folder / READOUT_FILE)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Readout":
         readout = cls(checkpoint)
         try:
-            readout.own.load_state_dict(load_file(cached_file(checkpoint.name, READOUT_FILE)))
+            own = load_file(cached_file(checkpoint.name, READOUT_FILE))
+            readout.load_state_dict(readout.transform.state_dict(prefix="transform.") | own)
         except (OSError, SafetensorError, RuntimeError) as error:
             raise UserError(f"{checkpoint.name} is broken: cannot load {READOUT_FILE}: {error}") from error
         return readout

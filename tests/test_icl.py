@@ -158,7 +158,7 @@ def test_training_starts_from_the_borrowed_head_and_the_qa_head(fit, qa, mlm, tm
     checkpoint = load_checkpoint(fit(tmp_path, learning_rate=0, max_train_samples=2, **ignore), WindowOptions())
     lender, span_model = prompted(mlm).model, load_checkpoint(qa, WindowOptions()).model
     assert torch.equal(checkpoint.model.vocab_transform.weight, lender.vocab_transform.weight)
-    assert torch.equal(Readout.load(checkpoint).own["query"], span_model.qa_outputs.weight * (not ignore))
+    assert torch.equal(Readout.load(checkpoint).query, span_model.qa_outputs.weight * (not ignore))
 
 
 def test_continuing_keeps_the_head_and_the_prompt_and_shows_the_new_examples(fit, trained, tmp_path):
