@@ -173,8 +173,11 @@ def make_top(model: PreTrainedModel, head: nn.Module | None, depth: int, stop: i
                 top.set_submodule(name, ByteDropout(module.p))
         return top
     if depth and not stop:
-        for module in (getattr(model.base_model, "embeddings", model.get_input_embeddings()), layers_of(model)[:depth]):
-            module.requires_grad_(False)
+        *_, last_frozen = layers_of(model)[depth - 1].parameters()
+        for parameter in model.base_model.parameters():  # the embeddings come first, whatever they are called
+            parameter.requires_grad_(False)
+            if parameter is last_frozen:
+                break
     return Top(PaddedModel(model, stop), head)
 
 

@@ -65,7 +65,6 @@ class Windower:
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # "[SEP]" in a user's text is text
         self.tokenizer_key = digest([self.backend.to_str()])
-        self.key = digest([self.tokenizer_key, max_seq_length, doc_stride])
 
         # An encoded pair shows where this tokenizer puts its special tokens.
         pair = self.backend.encode("a", "b")
@@ -74,6 +73,7 @@ class Windower:
         self.separator = pair.ids[question[-1] + 1 : context[0]]
         self.closing = np.array(pair.ids[context[-1] + 1 :], np.int32)
         self.context_type = pair.type_ids[context[0]] if "token_type_ids" in tokenizer.model_input_names else 0
+        self.key = digest([self.tokenizer_key, self.context_type, max_seq_length, doc_stride])
         room = max_seq_length - len(self.opening) - len(self.separator) - len(self.closing) - 1
         if doc_stride >= room:
             raise UserError(

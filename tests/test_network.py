@@ -60,12 +60,13 @@ def test_outputs_and_gradients_equal_plain_transformers(tmp_path, monkeypatch, f
     direction = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
     (ours * direction).sum().backward()
     (theirs * direction).sum().backward()
-    frozen = [model.base_model.embeddings, layers_of(model)[:depth]] if depth else []
+    embeddings = [module for name, module in model.base_model.named_children() if name.startswith("embeddings")]
+    frozen = [*embeddings, layers_of(model)[:depth]] if depth else []
     frozen = {parameter for module in frozen for parameter in module.parameters()}
     for name, parameter in model.named_parameters():
         if parameter in frozen:
             assert parameter.grad is None, name
-        elif "embeddings_project" not in name:
+        else:
             torch.testing.assert_close(parameter.grad, plain.get_parameter(name).grad, atol=5e-4, rtol=1e-3)
 
 
