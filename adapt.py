@@ -1,6 +1,7 @@
 """The main job: train a generalist, an expert for each domain and a gate, then answer and score the dev questions.
 
-    python adapt.py --data_dir sample_data --run_dir runs/sample
+    python adapt.py --sample --run_dir runs/sample
+    python adapt.py --data_dir data --run_dir runs/robustqa
     python adapt.py --train_file contracts.csv tickets.csv --run_dir runs/mine
 
 Run again, it skips what is finished. After a domain is added, it trains only that expert and the gate.
@@ -27,6 +28,8 @@ from qa_utils.options import (
 )
 from qa_utils.splits import DataOptions, job_domains, job_files
 
+HERE = Path(__file__).parent
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,6 +38,8 @@ class Options:
     windows: WindowOptions
     objective: LossOptions
     training: TrainingOptions
+    sample: bool = False
+    """Use the sample data that comes with the project as --data_dir."""
     gate_type: Literal["head", "classifier"] = "head"
     """head: linear, on the frozen layers. classifier: the first report's."""
     threshold: float = 0.95
@@ -50,7 +55,7 @@ def stage(script: str, *flags: str) -> None:
     report(f"\n== {script}")
     own, sys.argv = sys.argv, [script, *flags]
     try:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        runpy.run_path(str(HERE / f"{script}.py"), run_name="__main__")
     finally:
         sys.argv = own
 
@@ -72,7 +77,8 @@ def one_domain(data: DataOptions, domain: str) -> DataOptions:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
-    data, training, windows = options.data, options.training, options.windows
+    data = replace(options.data, data_dir=HERE / "sample_data") if options.sample else options.data
+    training, windows = options.training, options.windows
     answering = AnswerOptions(
         options.routing,
         options.threshold,
@@ -111,5 +117,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     report("These dev questions also picked each model's epoch, so new questions will score a little lower.")
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

@@ -181,5 +181,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{len(copies)} copies of {len(examples)} questions; wrote {len(written)} to {options.output_file}")
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

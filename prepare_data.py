@@ -37,5 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(line)
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

@@ -165,5 +165,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         report(f"Wrote {len(answers):,} answers to {folder}")
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

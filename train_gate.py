@@ -133,5 +133,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         print_confusion(output_dir)
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

@@ -165,5 +165,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     train(accelerator, replace(task, save=save), BARE_ENCODER if is_bare else POOLED, options.training, output_dir)
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

@@ -80,5 +80,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     train(accelerator, task, recipe, options.training, output_dir)
 
 
-if __name__ == "__main__":
+def command() -> None:
     run(main)
+
+
+if __name__ == "__main__":
+    command()

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -262,7 +263,8 @@ def prepare_domains(
 
 
 def prepare_command(data_dir: Path, domains: Sequence[str]) -> str:
-    return shlex.join(["python", "prepare_data.py", "--domain", *domains, "--data_dir", str(data_dir)])
+    program = ["qa-prepare-data"] if shutil.which("qa-prepare-data") else ["python", "prepare_data.py"]
+    return shlex.join([*program, "--domain", *domains, "--data_dir", str(data_dir)])
 
 
 def lock(data_dir: Path) -> AbstractContextManager[object]:

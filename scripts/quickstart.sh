@@ -4,4 +4,4 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh"
 cd "$repo"
 install requirements.txt
-exec "$python" adapt.py --data_dir sample_data --run_dir runs/quickstart "$@"
+exec "$python" adapt.py --sample --run_dir runs/quickstart "$@"
