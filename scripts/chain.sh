@@ -31,32 +31,49 @@ fi
 read -ra launch <<<"${LAUNCH:-}"
 [ "${LAUNCH:-}" ] || launch=("$python")
 
-# data_file SPLIT DOMAIN prints a data file's path. A missing benchmark domain is fetched.
-data_file() {
-  PYTHONPATH=$repo "$python" - "$data" "$@" <<'PYTHON'
+# Prints "SPLIT DOMAIN PATH" for each data file. A missing benchmark domain is fetched.
+list_data() {
+  PYTHONPATH=$repo "$python" - "$data" "${in_domain[*]}" "${few_shot[*]}" <<'PYTHON'
 import pathlib, sys
 from qa_utils.cli import run
-from qa_utils.splits import split_files
-folder, split, domain = sys.argv[1:]
-run(lambda: print(split_files(pathlib.Path(folder), split, [domain])[domain]))
+from qa_utils.splits import FOLDERS, split_files
+folder, in_domain, few_shot = pathlib.Path(sys.argv[1]), *map(str.split, sys.argv[2:])
+def main():
+    split_files(folder, "train", in_domain + few_shot)
+    split_files(folder, "dev", few_shot)
+    for split in FOLDERS:
+        for domain, path in split_files(folder, split).items():
+            print(split, domain, path)
+run(main)
 PYTHON
 }
+data_list=$(list_data)
+
+# data_file SPLIT DOMAIN prints a data file's path, or nothing.
+data_file() { sed -n "s/^$1 $2 //p" <<<"$data_list"; }
 
 train_files=() dev_files=()
-for domain in "${in_domain[@]}"; do data_file train "$domain" >/dev/null; done
 for domain in "${few_shot[@]}"; do
-  file=$(data_file train "$domain") && train_files+=("$file") || exit
-  file=$(data_file dev "$domain") && dev_files+=("$file") || exit
+  train_files+=("$(data_file train "$domain")") dev_files+=("$(data_file dev "$domain")")
 done
 
 stage() { current_stage=$1 task_number=-1; }
 
-# A checksum of a command, and of every file and folder that it names.
+# A checksum of a command, and of every file and folder that it names. Of the data folder, only the files count
+# whose domains it names: in its --split, else in train and dev.
 fingerprint() {
+  local argument split domain file
   for argument in "$@"; do
     echo "$argument"
     [ -e "$argument" ] || argument=${argument#*=}
-    [ ! -e "$argument" ] || find -L "$argument" -type f ! -name '.*' -exec cksum {} + | sort
+    if [ "$argument" = "$data" ]; then
+      while read -r split domain file; do
+        [[ " $* " == *" --split $split "* || (" $* " != *" --split "* && $split != test) ]] || continue
+        [[ " $* " != *" $domain "* ]] || cksum "$file"
+      done <<<"$data_list"
+    elif [ -e "$argument" ]; then
+      find -L "$argument" -type f ! -name '.*' -exec cksum {} + | sort
+    fi
   done | cksum
 }
 
@@ -67,7 +84,7 @@ task() {
   task_number=$((task_number + 1))
   [ -z "${LIST:-}" ] || { echo "$current_stage $name"; return; }
   [ "${STAGE:-$current_stage}" = "$current_stage" ] && [ "${TASK:-$task_number}" = "$task_number" ] || return 0
-  inputs=$(fingerprint "$script" "$@")
+  inputs=$(fingerprint "run $script" "$@") # not the bare name, which is a file in one working directory only
   if [ -f "$stamp" ] && [ "$(head -n 1 "$stamp")" = "$inputs $(fingerprint "$out/$name")" ]; then
     echo "== $name is up to date"
     return
@@ -101,7 +118,7 @@ score_rows() {
   "$1" dev
   stage test
   for domain in "${few_shot[@]}"; do
-    data_file test "$domain" >/dev/null 2>&1 || return 0
+    [ "$(data_file test "$domain")" ] || return 0
   done
   "$1" test
 }
