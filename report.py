@@ -1,0 +1,184 @@
+"""Turn result folders into report.md, with the tables, and report.html, with the plots and the errors too.
+
+    python report.py --result_dirs runs/routed runs/blended --output_dir runs/report   # beside the reports' figures
+    python report.py --result_dirs runs/sample --output_dir runs/sample                # a run of adapt.py
+
+The page is one file that needs no network. It quotes some of your questions and contexts.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qa_utils import reported
+from qa_utils.cli import UserError, parse, report, run
+from qa_utils.files import atomic_path
+from qa_utils.reported import ABSENT
+from qa_utils.results import BINS, KINDS, Folder, Result, Score, read_folder
+
+NOT_RUN = "not run"
+UNTUNED = {"untuned": ("Untuned model, our decoder", ABSENT, ABSENT)}
+COMPARISON_NOTES = [
+    "Scores are EM / F1. A dash marks a figure that the report does not give.",
+    "Measure a method against our untuned and baseline rows, not against the report's figure. The reports appear to "
+    "use the course's decoder, which cannot return a one-token answer or a window's last token. Ours can, and that "
+    "alone raises the scores, with no training.",
+    "The dev questions also picked the checkpoints that were tuned on these domains, so dev scores run a little high.",
+    "A chain run with --reduced starts from the untuned model, which has learnt SQuAD, and sees far less data than "
+    "the reports' models did.",
+]
+MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Options:
+    result_dirs: tuple[Path, ...]
+    """Output folders of a reproduction chain, of adapt.py or of run_moe.py."""
+    output_dir: Path
+    """Where report.md and report.html go."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+    label_columns: int = 1  # the others hold figures
+
+
+def beside(*columns: str) -> list[str]:
+    return [f"{column}, {whose}" for column in columns for whose in ("ours", "report")]
+
+
+def scores(result: Result | None, domain: str = "") -> str:
+    if result is None:
+        return NOT_RUN
+    score = result.per_domain.get(domain) if domain else result.overall
+    return f"{score.exact_match:.2f} / {score.f1:.2f}" if score else "no gold answers"
+
+
+def duration(seconds: int) -> str:
+    minutes = seconds // 60
+    return f"{minutes // 60}h {minutes % 60:02}m" if minutes >= 60 else f"{minutes}m {seconds % 60:02}s"
+
+
+def comparisons(folder: Folder) -> tuple[list[Table], set[str]]:
+    """The reports' tables for which the folder has results, and the names of the results in them."""
+    on_benchmark = {name for name, each in folder.results.items() if each.per_domain.keys() <= reported.DOMAINS.keys()}
+    tables, used = [], set()
+
+    def find(row: str, split: str = "dev") -> Result | None:
+        used.add(name := f"results/{split}/{row}")
+        return folder.results[name] if name in on_benchmark else None
+
+    def overall(rows: dict[str, tuple[str, str, str]]) -> list[list[str]]:
+        return [
+            [label, scores(find(row)), dev, scores(find(row, "test")), test]
+            for row, (label, dev, test) in (UNTUNED | rows).items()
+        ]
+
+    def by_domain(label: str, row: str, theirs: dict[str, str]) -> list[str]:
+        pairs = {column: (scores(find(row), column), figure) for column, figure in theirs.items()}
+        return [label, *(cell for column in ("", *reported.DOMAINS) for cell in pairs.get(column, ("", "")))]
+
+    def has(rows: Sequence[str]) -> bool:
+        return any(f"results/{split}/{row}" in on_benchmark for row in rows for split in ("dev", "test"))
+
+    if has(list(reported.ROUTED)):
+        tables.append(Table("First report, Table 2", ["Model", *beside("Dev", "Test")], overall(reported.ROUTED)))
+    if has([name.removeprefix("results/dev/") for name in on_benchmark if name.startswith("results/dev/expert_")]):
+        rows = [by_domain(UNTUNED["untuned"][0], "untuned", dict.fromkeys(["", *reported.DOMAINS], ABSENT))]
+        for row, (generalist, experts) in reported.BY_DOMAIN.items():
+            tag, suffix = ("", "") if row == "baseline" else (f" ({row.upper()})", f"_{row}")
+            theirs = {"": reported.ROUTED[row][1], **dict(zip(reported.DOMAINS, generalist, strict=True))}
+            rows.append(by_domain(f"Generalist{tag}", row, theirs))
+            for (domain, label), figure in zip(reported.DOMAINS.items(), experts, strict=True):
+                rows.append(by_domain(f"{label} expert{tag}", f"expert_{domain}{suffix}", {domain: figure}))
+        header = ["Model", *beside("All", *reported.DOMAINS.values())]
+        tables.append(Table("First report, Table 3: dev scores by domain", header, rows))
+    if gated := [row for row in reported.ROUTED if row.startswith("moe") and has([row])]:
+        cells = ["Domain classifier"]
+        for split, figure in reported.GATE_ACCURACY.items():
+            result = find(gated[0], split)  # all mixtures have the same gate
+            accuracy = result.gate_accuracy if result else None
+            cells += [NOT_RUN if accuracy is None else f"{accuracy:.2f}", figure]
+        note = "The percentage of questions whose domain the gate names, which the report calls its precision."
+        tables.append(Table("First report, Table 4: the gate", ["Model", *beside("Dev", "Test")], [cells], [note]))
+    if has(list(reported.BLENDED)):
+        rows = overall(reported.BLENDED)
+        rows[0] += ["none", ABSENT]
+        for cells, (row, (figure, models)) in zip(rows[1:], reported.BLENDED_TIMES.items(), strict=True):
+            times = [folder.seconds.get(name) for name in folder.trainings if name.startswith(models)]
+            took = duration(sum(filter(None, times))) if times and None not in times else "not timed"
+            cells += [took if has([row]) else NOT_RUN, figure]
+        note = "Our time is the sum over the row's models, and the grid for the last, on other hardware than theirs."
+        tables.append(Table("Second report", ["System", *beside("Dev", "Test", "Training time")], rows, [note]))
+    return tables, used & on_benchmark
+
+
+def plain_table(results: dict[str, Result]) -> Table:
+    def figures(score: Score | None) -> list[str]:
+        return [f"{score.questions:,}", f"{score.exact_match:.2f}", f"{score.f1:.2f}"] if score else [ABSENT] * 3
+
+    rows, notes = (
+        [],
+        ["Where these are the dev questions, they also picked the checkpoints, so scores run a little high."],
+    )
+    for name, result in results.items():
+        rows += [[name, domain, *figures(score)] for domain, score in result.per_domain.items()]
+        if len(result.per_domain) != 1:
+            rows.append([name, "all" if result.overall else "no gold answers", *figures(result.overall)])
+        if result.gate_accuracy is not None:
+            notes.append(
+                f"In {name}, the gate names the right domain for {result.gate_accuracy:.2f}% of the questions."
+            )
+    return Table("Scores by domain", ["Results", "Domain", "Questions", "EM", "F1"], rows, notes, label_columns=2)
+
+
+def section(folder: Folder) -> tuple[Folder, Sequence[str], list[Table]]:
+    tables, used = comparisons(folder)
+    others = {name: result for name, result in folder.results.items() if name not in used}
+    return folder, COMPARISON_NOTES if tables else (), [*tables, *([plain_table(others)] if others else [])]
+
+
+def markdown(sections: Sequence[tuple[Folder, Sequence[str], list[Table]]]) -> Iterator[str]:
+    def text(words: str) -> str:
+        return MARKUP.sub(r"\\\g<0>", " ".join(words.split()))
+
+    yield "# Results"
+    for folder, notes, tables in sections:
+        yield f"## {text(folder.name)}"
+        yield from map(text, notes if tables else ["This folder has trained models, but no answers."])
+        for table in tables:
+            rule = ["---" if at < table.label_columns else "---:" for at in range(len(table.header))]
+            lines = [table.header, rule, *(map(text, row) for row in table.rows)]
+            yield f"### {table.title}"
+            yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+            yield from map(text, table.notes)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+    if not options.result_dirs:
+        raise UserError("--result_dirs needs at least one folder")
+    sections = [section(read_folder(path)) for path in dict.fromkeys(options.result_dirs)]
+
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    loader = PackageLoader("qa_utils", ".")
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = jinja.get_template("report_page.html").render(sections=sections, bins=BINS, kinds=KINDS, duration=duration)
+    for name, content in {"report.md": "\n\n".join(markdown(sections)) + "\n", "report.html": page}.items():
+        with atomic_path(options.output_dir / name) as path:
+            path.write_text(content, encoding="utf-8", errors="replace")  # a folder's name need not be UTF-8
+        report(f"Wrote {options.output_dir / name}")
+
+
+def command() -> None:
+    run(main)
+
+
+if __name__ == "__main__":
+    command()
