@@ -1,9 +1,11 @@
 """Answer questions with one model or a mixture, and score the answers where gold ones exist.
 
-python run_moe.py --run_dir runs/default --predict_file questions.jsonl --output_dir results
-python run_moe.py --run_dir runs/default --data_dir data --split dev --output_dir results
-python run_moe.py --generalist MODEL --experts duorc=PATH race=PATH --gate PATH --predict_file questions.jsonl
-python run_moe.py --run_dir runs/default --question "Who pays for repairs?" --context "The Tenant pays for repairs."
+    python run_moe.py --run_dir runs/default --predict_file questions.jsonl --output_dir results
+    python run_moe.py --run_dir runs/default --data_dir data --split dev --output_dir results
+    python run_moe.py --generalist MODEL --experts duorc=PATH race=PATH --gate PATH --predict_file questions.jsonl
+    python run_moe.py --run_dir runs/default --question "Who pays for repairs?" --context "The Tenant pays for repairs."
+
+Under `accelerate launch` the processes share the questions.
 """
 
 import csv

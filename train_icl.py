@@ -1,9 +1,11 @@
 """Train prompt-based QA: two masks between question and context say where the answer starts and ends.
 
-accelerate launch train_icl.py --domain duorc race relation_extraction        # runs/default/icl
-accelerate launch train_icl.py --domain duorc --readout positions --loss window   # the first report's method
-accelerate launch train_icl.py --demonstrations 2 --max_seq_length 512 --doc_stride 128
-python run_moe.py --generalist runs/default/icl --predict_file dev.jsonl --output_dir answers
+    accelerate launch train_icl.py --domain duorc race relation_extraction        # runs/default/icl
+    accelerate launch train_icl.py --domain duorc --readout positions --loss window   # the first report's method
+    accelerate launch train_icl.py --demonstrations 2 --max_seq_length 512 --doc_stride 128
+    python run_moe.py --generalist runs/default/icl --predict_file dev.jsonl --output_dir answers
+
+Without --output_dir, the model goes to `icl` in the run folder.
 """
 
 from collections.abc import Sequence

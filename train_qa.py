@@ -1,9 +1,11 @@
 """Train a span model: the in-domain base, the generalist or one expert.
 
-accelerate launch train_qa.py --domain squad newsqa nat_questions       # runs/default/base
-accelerate launch train_qa.py --domain duorc race relation_extraction   # runs/default/generalist
-accelerate launch train_qa.py --domain duorc                            # runs/default/experts/duorc
-accelerate launch train_qa.py --train_file train.jsonl --validation_file dev.jsonl --output_dir my_model
+    accelerate launch train_qa.py --domain squad newsqa nat_questions       # runs/default/base
+    accelerate launch train_qa.py --domain duorc race relation_extraction   # runs/default/generalist
+    accelerate launch train_qa.py --domain duorc                            # runs/default/experts/duorc
+    accelerate launch train_qa.py --train_file train.jsonl --validation_file dev.jsonl --output_dir my_model
+
+Without --output_dir, the model goes to its place in the run folder.
 """
 
 from collections.abc import Sequence
