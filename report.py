@@ -25,8 +25,8 @@ COMPARISON_NOTES = [
     "use the course's decoder, which cannot return a one-token answer or a window's last token. Ours can, and that "
     "alone raises the scores, with no training.",
     "The dev questions also picked the checkpoints that were tuned on these domains, so dev scores run a little high.",
-    "A chain run with --reduced starts from the untuned model, which has learnt SQuAD, and sees far less data than "
-    "the reports' models did.",
+    "The untuned model is DistilBERT trained on SQuAD, unless MODEL named another. With --reduced a chain also starts "
+    "from it, and sees far less data than the reports' models did.",
 ]
 MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
@@ -131,9 +131,7 @@ def plain_table(results: dict[str, Result]) -> Table:
         if len(result.per_domain) != 1:
             rows.append([name, "all" if result.overall else "no gold answers", *figures(result.overall)])
         if result.gate_accuracy is not None:
-            notes.append(
-                f"In {name}, the gate names the right domain for {result.gate_accuracy:.2f}% of the questions."
-            )
+            notes.append(f"The gate names the right domain for {result.gate_accuracy:.2f}% of the questions ({name}).")
     return Table("Scores by domain", ["Results", "Domain", "Questions", "EM", "F1"], rows, notes, label_columns=2)
 
 

@@ -46,7 +46,7 @@ BLENDED = {
     "single": ("Baseline", "31.85 / 46.94", ABSENT),
     "equal_weights": ("Mixture with equal weights", "33.25 / 49.60", "40.80 / 58.90"),
     "mlp": ("Mixture with a trained MLP", "34.35 / 50.65", ABSENT),
-    "mlp_tuned": ("The same after the grid search", "34.55 / 50.95", "40.94 / 59.08"),
+    "mlp_tuned": ("MLP mixture with grid search", "34.55 / 50.95", "40.94 / 59.08"),
 }
 # Folder: the report's training time, and how the names start of the models that the row needs.
 BLENDED_TIMES = {
