@@ -1,7 +1,7 @@
 """Train a gate: a domain classifier that routes questions, or an MLP that blends experts.
 
-    accelerate launch train_gate.py --domain duorc race relation_extraction                         # a head on the trunk
-    accelerate launch train_gate.py --domain duorc race relation_extraction --gate_type classifier  # a whole DistilBERT
+    accelerate launch train_gate.py --domain duorc race relation_extraction    # a head on the trunk
+    accelerate launch train_gate.py --domain duorc race relation_extraction --gate_type classifier
     accelerate launch train_gate.py --gate_type mlp --domain squad newsqa nat_questions --output_dir pretrained_gate
     accelerate launch train_gate.py --gate_type mlp --model_name_or_path pretrained_gate
 

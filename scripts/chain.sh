@@ -7,7 +7,7 @@
 #   TRAIN_FLAGS, ICL_FLAGS, AUGMENT_FLAGS    more flags for all trainers, for train_icl.py, for augment.py
 #   STAGE, TASK     run only this stage, or only its task with this number (from 0)
 #   LIST=1          run nothing, but print the stage and the name of each task
-set -euo pipefail
+set -eo pipefail # not -u, under which the bash of macOS rejects an empty array
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
 if [ $# -lt 2 ] || [ $# -gt 3 ] || [[ $1 == -* || $2 == -* || ${3:---reduced} != --reduced ]]; then
@@ -28,7 +28,8 @@ else
   in_domain_size=(--max_train_samples 50000)
   in_domain_windows=100
 fi
-read -ra launch <<<"${LAUNCH:-}"
+# These variables are quoted as on a command line, so that a value can hold spaces.
+eval "launch=(${LAUNCH:-}) train_flags=(${TRAIN_FLAGS:-}) icl_flags=(${ICL_FLAGS:-}) augment_flags=(${AUGMENT_FLAGS:-})"
 [ "${LAUNCH:-}" ] || launch=("$python")
 
 # Prints "SPLIT DOMAIN PATH" for each data file. A missing benchmark domain is fetched.
@@ -101,9 +102,8 @@ task() {
 
 # train NAME SCRIPT FLAGS... Both reports use a rate of 3e-5 and batches of 16 windows; later flags win.
 train() {
-  # shellcheck disable=SC2086
   task "models/$1" "$2" --learning_rate 3e-5 --total_train_batch_size 16 --seed "$seed" --overwrite_output_dir \
-    "${@:3}" ${TRAIN_FLAGS:-}
+    "${@:3}" "${train_flags[@]}"
 }
 
 # score SPLIT ROW FLAGS... answers the few-shot domains, with the reports' limit of 30 on an answer's length.

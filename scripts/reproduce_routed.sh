@@ -3,7 +3,6 @@
 #
 #   bash scripts/reproduce_routed.sh data runs/routed             # the report's settings, for a GPU
 #   bash scripts/reproduce_routed.sh data runs/routed --reduced   # for a CPU
-# shellcheck disable=SC2086
 source "$(dirname "$0")/chain.sh"
 
 if [ "$reduced" ]; then in_domain_epochs=1 epochs=3; else in_domain_epochs=10 epochs=10; fi
@@ -19,13 +18,13 @@ files_of() {
 
 stage in_domain
 train base train_qa.py "${in_domain_job[@]}"
-train icl_base train_icl.py "${in_domain_job[@]}" --readout positions ${ICL_FLAGS:-}
+train icl_base train_icl.py "${in_domain_job[@]}" --readout positions "${icl_flags[@]}"
 
 stage augment
 for method in swap synonym back_translation; do
   for i in "${!few_shot[@]}"; do
     task "augmented/$method/${few_shot[i]}.jsonl" augment.py --input_file "${train_files[i]}" --method "$method" \
-      --seed "$seed" ${AUGMENT_FLAGS:-}
+      --seed "$seed" "${augment_flags[@]}"
   done
 done
 
@@ -43,7 +42,7 @@ for variant in plain swap synonym back_translation; do
   done
   [ "$variant" != swap ] || continue
   train "$variant/icl" train_icl.py --model_name_or_path "$models/icl_base" "${pooled[@]}" --readout positions \
-    ${ICL_FLAGS:-}
+    "${icl_flags[@]}"
 done
 
 # mixture SPLIT ROW VARIANT FLAGS...
