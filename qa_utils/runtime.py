@@ -1,7 +1,13 @@
 """The processes of a launch, their device and its precision."""
 
+import atexit
 import os
+import signal
+import threading
+import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,16 +32,58 @@ def start_processes() -> PartialState:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     # Without cpu=True, several CPU processes silently run unconnected.
-    cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.accelerator.is_available()
-    state = PartialState(cpu=cpu)
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if state.num_processes != launched:
-        raise UserError(f"the launch started {launched} processes, but they formed a group of {state.num_processes}")
-    # `accelerate launch` sets OMP_NUM_THREADS=1 unasked, which would leave all but one core of a CPU run idle.
-    limited = os.environ.get("OMP_NUM_THREADS") == "1" and "MKL_NUM_THREADS" not in os.environ
-    if cpu and limited and "ACCELERATE_MIXED_PRECISION" in os.environ:
-        torch.set_num_threads(max(1, _usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    if forced and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        raise UserError("ACCELERATE_USE_CPU=true turns DeepSpeed off; unset it, and hide any GPU instead")
+    state = PartialState(cpu=forced or not torch.accelerator.is_available())
+    _join_launch()
     return state
+
+
+@cache  # once in a process, however many scripts it runs
+def _join_launch() -> None:
+    state, parent = PartialState(), psutil.Process(os.getppid() or None)
+    flags = _launcher_flags(parent)
+    asked = (flags and flags.num_processes) or int(os.environ.get("WORLD_SIZE", 1))
+    if state.num_processes != asked:
+        raise UserError(
+            f"the launch asked for {asked} processes, but this one is in a group of {state.num_processes}. "
+            "Ask for as many on each machine; on CPUs, use accelerate_configs/multi_cpu.yaml, not --cpu or MULTI_CPU"
+        )
+    if state.backend == "gloo":  # its threads can abort a process that exits with the group still open
+        atexit.register(state.destroy_process_group)
+    if not flags:
+        return
+    threading.Thread(target=_stop_with, args=[parent.pid], daemon=True).start()
+    # The launcher sets OMP_NUM_THREADS=1 unasked, which would leave all but one core of a CPU run idle.
+    chosen = flags.num_cpu_threads_per_process or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(parent.environ())
+    if state.device.type == "cpu" and not chosen:
+        torch.set_num_threads(max(1, _usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def _launcher_flags(parent: psutil.Process) -> Namespace | None:
+    """What `accelerate launch` was asked for, if it is the parent. The environment tells only what it did."""
+    command = parent.cmdline() if "ACCELERATE_MIXED_PRECISION" in os.environ else []
+    starts = [
+        at for at, word in enumerate(command) if word.endswith("launch") and "accelerate" in str(command[: at + 1])
+    ]
+    if not starts:
+        return None
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    flags = launch_command_parser().parse_args(command[starts[0] + 1 :])
+    config = flags.config_file or (not flags.cpu and default_config_file)
+    if flags.num_processes is None and config and Path(config).is_file():
+        flags.num_processes = load_config_from_file(config).num_processes
+    return flags
+
+
+def _stop_with(launcher: int) -> None:
+    """SIGUSR1 and SIGKILL end the launcher alone, and its processes would train on unseen."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _usable_cores() -> int:
@@ -71,7 +119,14 @@ def make_accelerator(options: TrainingOptions, output_dir: Path) -> Accelerator:
         raise UserError(
             f"--report_to {', '.join(missing)}: unknown or not installed; available: {', '.join(available)}"
         )
-    return Accelerator(mixed_precision=precision, log_with=trackers or None, project_dir=output_dir)
+    accelerator = Accelerator(mixed_precision=precision, log_with=trackers or None, project_dir=output_dir)
+    if accelerator.state.deepspeed_plugin:
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()  # or ZeRO-3 shards every model as it loads, whatever zero3_init_flag says
+    elif precision == "fp16" and accelerator.device.type == "cpu":
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")  # Accelerate leaves a CPU out
+    return accelerator
 
 
 def map_in_parallel(

@@ -15,16 +15,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from qa_utils.cli import UserError
+from qa_utils.network import LAYERS
 from qa_utils.options import Recipe, TrainingOptions
 from qa_utils.packing import pack_tokens
-from qa_utils.resume import RESUME_HINT, Progress, RunFolder, Weights
+from qa_utils.resume import RESUME_HINT, RunFolder, Weights
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, so nothing that depends on this run may start
+MOST_OVERFLOWS = 16  # in one step: as many halvings bring fp16's loss scale from its start to 1
 
 
 @dataclass
@@ -46,66 +49,73 @@ def train(accelerator: Accelerator, task: Task, recipe: Recipe, options: Trainin
     shaping = ("warmup_ratio", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
     identity = task.identity | {name: getattr(options, name) for name in shaping}
     identity |= {"learning_rate": recipe.learning_rate, "num_train_epochs": recipe.epochs, "batch": recipe.batch_size}
-    folder = RunFolder(accelerator, output_dir, identity, options.overwrite_output_dir)
-    if folder.is_finished():
-        accelerator.print(f"{output_dir} is already trained on this data with these settings")
-        return
-    checkpoint = folder.last_checkpoint()
-    model, optimizer = _prepare(accelerator, task.module, options)
-    progress, best = folder.load(checkpoint) if checkpoint else (Progress(), {})
+    with RunFolder(accelerator, output_dir, identity, options.overwrite_output_dir) as folder:
+        if folder.is_finished:
+            accelerator.print(f"{output_dir} is already trained on this data with these settings")
+            return
+        try:
+            _run(accelerator, task, recipe, options, folder)
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+
+
+def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: TrainingOptions, folder: RunFolder) -> None:
+    # DeepSpeed rounds and shards what it is given, in place.
+    module = copy.deepcopy(task.module).to(accelerator.device).train()
+    model, optimizer = _prepare(accelerator, module, options)
+    progress, best = folder.load()
     epoch_steps = math.ceil(len(task.sizes) / recipe.batch_size)
     steps = epoch_steps * recipe.epochs
     accelerator.print(
-        f"{'Resuming at' if checkpoint else 'Starting at'} step {progress.step} of {steps}: {recipe.epochs} epochs, "
+        f"{'Resuming at' if progress.step else 'Starting at'} step {progress.step} of {steps}: {recipe.epochs} epochs, "
         f"batch {recipe.batch_size}, rate {recipe.learning_rate:g}, mixed precision {accelerator.mixed_precision}, "
         f"{accelerator.num_processes} x {accelerator.device.type}"
     )
     accelerator.init_trackers("logs")
 
     bar = tqdm(total=steps, initial=progress.step, leave=False, disable=None if accelerator.is_main_process else True)
-    with _stop_signals() as signals, bar:
-        while progress.step < steps:
-            epoch, index = divmod(progress.step, epoch_steps)
-            order = np.random.default_rng([options.seed, epoch]).permutation(len(task.sizes))
-            batch = order[index * recipe.batch_size : (index + 1) * recipe.batch_size]
-            rate = recipe.learning_rate * rate_factor(progress.step, steps, options)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            torch.manual_seed(hash((options.seed, progress.step, accelerator.process_index)))
-            share = _step(accelerator, model, optimizer, task, batch, options)
-            loss, stopping = accelerator.reduce(torch.stack([share, share.new_tensor(len(signals))]), "sum").tolist()
-            if not math.isfinite(loss):
-                raise _diverged(f"the loss of step {progress.step + 1} is {loss}")
-            progress.step += 1
-            progress.losses.append(loss)
-            accelerator.log({"train/loss": loss, "train/learning_rate": rate}, step=progress.step)
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            bar.update()
+    for epoch in range(len(progress.epochs), recipe.epochs):
+        order = np.random.default_rng([options.seed, epoch]).permutation(len(task.sizes))
+        with _stop_signals() as signals:
+            for index in range(progress.step - epoch * epoch_steps, epoch_steps):
+                batch = order[index * recipe.batch_size : (index + 1) * recipe.batch_size]
+                rate = recipe.learning_rate * rate_factor(progress.step, steps, options)
+                for group in optimizer.param_groups:
+                    group["lr"] = rate
+                share = _step(accelerator, model, optimizer, task, batch, progress.step, options)
+                loss, stop = accelerator.reduce(torch.stack([share, share.new_tensor(len(signals))]), "sum").tolist()
+                if not math.isfinite(loss):
+                    raise _diverged(f"the loss of step {progress.step + 1} is {loss}")
+                progress.step += 1
+                progress.losses.append(loss)
+                accelerator.log({"train/loss": loss, "train/learning_rate": rate}, step=progress.step)
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+                # An epoch is saved before its evaluation, which may be too long for a signal to wait for.
+                if stop or index + 1 == epoch_steps or progress.step % options.checkpointing_steps == 0:
+                    _whole_weights(accelerator, module)  # which refuses broken ones
+                    folder.save(progress, best)
+                if stop:
+                    signals.append(signal.SIGTERM)  # it may have reached another process alone
+                    break
+        if signals:
+            accelerator.print(f"Stopped after step {progress.step}. {RESUME_HINT}.")
+            raise SystemExit(EXIT_STOPPED)
 
-            epoch_ends = index + 1 == epoch_steps
-            if not (epoch_ends or stopping or progress.step % options.checkpointing_steps == 0):
-                continue
-            weights = _whole_weights(accelerator, model)
-            if epoch_ends:
-                task.module.load_state_dict(weights, strict=False)
-                mean_loss = float(np.mean(progress.losses[-epoch_steps:]))
-                results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss, **task.evaluate()}
-                _report(accelerator, results)
-                progress.epochs.append(results)
-                if not best or results[task.metric] >= progress.best[task.metric]:
-                    progress.best, best = results, weights
-            if progress.step < steps:
-                folder.save(progress, best)
-                if stopping:
-                    accelerator.print(f"Stopped after step {progress.step}. {RESUME_HINT}.")
-                    accelerator.end_training()
-                    raise SystemExit(EXIT_STOPPED)
+        weights = _whole_weights(accelerator, module)
+        task.module.load_state_dict(weights, strict=False)
+        mean_loss = float(np.mean(progress.losses[-epoch_steps:]))
+        results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss, **task.evaluate()}
+        _report(accelerator, results)
+        progress.epochs.append(results)
+        if not best or results[task.metric] >= progress.best[task.metric]:
+            progress.best, best = results, weights
+    bar.close()
 
-        task.module.load_state_dict(best, strict=False)
-        folder.finish(lambda staged: task.save(staged, progress.best), progress)
-    for tracker in accelerator.trackers:
-        tracker.finish()
-    accelerator.print(f"Saved epoch {progress.best['epoch']}, the best by dev {task.metric}, to {output_dir}")
+    task.module.load_state_dict(best, strict=False)
+    folder.finish(lambda staged: task.save(staged, progress.best), progress)
+    accelerator.print(f"Saved epoch {progress.best['epoch']}, the best by dev {task.metric}, to {folder.output_dir}")
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
@@ -127,30 +137,55 @@ def deal(batch: np.ndarray, sizes: np.ndarray, processes: int, max_tokens: int) 
     return packs
 
 
-def _prepare(accelerator: Accelerator, module: nn.Module, options: TrainingOptions) -> tuple[nn.Module, Any]:
-    # DeepSpeed rounds and shards what it is given, in place.
-    model = copy.deepcopy(module).to(accelerator.device).train()
+def _prepare(accelerator: Accelerator, model: nn.Module, options: TrainingOptions) -> tuple[nn.Module, Any]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": options.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     if plugin := accelerator.state.deepspeed_plugin:
+        from deepspeed.accelerator import get_accelerator
+
+        if accelerator.mixed_precision == "fp16" and not get_accelerator().is_fp16_supported():
+            raise UserError("DeepSpeed cannot use fp16 on this hardware; choose --mixed_precision bf16 or no")
         # The loop forms batches itself and tells DeepSpeed where each ends.
         plugin.deepspeed_config.update(
             train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, gradient_clipping=options.max_grad_norm
         )
     accelerator.gradient_accumulation_steps = 1
+    # Other families may hold weights that no answer depends on, such as a pooler, and DDP would wait for them.
+    if any(isinstance(part, PreTrainedModel) and part.config.model_type not in LAYERS for part in model.modules()):
+        accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
     return accelerator.prepare(model, torch.optim.AdamW(groups, fused=True))
 
 
 def _step(
-    accelerator: Accelerator, model: nn.Module, optimizer: Any, task: Task, batch: np.ndarray, options: TrainingOptions
+    accelerator: Accelerator,
+    model: nn.Module,
+    optimizer: Any,
+    task: Task,
+    batch: np.ndarray,
+    step: int,
+    options: TrainingOptions,
 ) -> Tensor:
     """One update on a global batch. Returns this process's share of its mean loss."""
+    for _ in range(MOST_OVERFLOWS):  # a skipped update is tried again, since a few-shot run has only dozens
+        torch.manual_seed(hash((options.seed, step, accelerator.process_index)))
+        share = _backward(accelerator, model, task, batch, options.max_pack_tokens or pack_tokens(accelerator.device))
+        if options.max_grad_norm:
+            accelerator.clip_grad_norm_(model.parameters(), options.max_grad_norm)
+        scale = accelerator.scaler and accelerator.scaler.get_scale()
+        optimizer.step()
+        optimizer.zero_grad()
+        # Accelerate does not see a fused optimizer skip its step, but the scale falls.
+        if not (accelerator.scaler.get_scale() < scale if scale else optimizer.step_was_skipped):
+            return share
+    raise _diverged(f"the gradients of step {step + 1} are not finite")
+
+
+def _backward(accelerator: Accelerator, model: nn.Module, task: Task, batch: np.ndarray, max_tokens: int) -> Tensor:
     processes = accelerator.num_processes
-    packs = deal(batch, task.sizes, processes, options.max_pack_tokens or pack_tokens(accelerator.device))
-    mine = packs[accelerator.process_index :: processes]
+    mine = deal(batch, task.sizes, processes, max_tokens)[accelerator.process_index :: processes]
     share = torch.zeros((), device=accelerator.device)
     for number, items in enumerate(mine, start=1):
         accelerator.sync_gradients = number == len(mine)
@@ -159,16 +194,12 @@ def _step(
             loss = task.losses(model, items or batch[:1].tolist()).sum() * bool(items) / len(batch)
             accelerator.backward(loss * processes)  # the exchange averages over the processes
         share += loss.detach()
-    if options.max_grad_norm:
-        accelerator.clip_grad_norm_(model.parameters(), options.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
     return share
 
 
-def _whole_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
+def _whole_weights(accelerator: Accelerator, module: nn.Module) -> Weights:
     """The trained weights in fp32, in every process."""
-    trained = {name: value for name, value in accelerator.unwrap_model(model).named_parameters() if value.requires_grad}
+    trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
     if accelerator.state.deepspeed_plugin:
         from deepspeed.utils import safe_get_full_fp32_param
 

@@ -1,0 +1,2 @@
+# One process on the first visible GPU.
+distributed_type: "NO"
