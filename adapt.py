@@ -60,19 +60,24 @@ def stage(script: str, *flags: str) -> None:
         sys.argv = own
 
 
-def gains_domains(folder: Path, domains: list[str]) -> bool:
-    """Whether a finished model was trained on only some of these domains."""
+def earlier_domains(folder: Path, domains: list[str]) -> list[str]:
+    """The domains of the finished model in `folder`, if others have been added since."""
     try:
         known = json.loads((folder / "config.json").read_text(encoding="utf-8"))["qa_settings"]["domains"]
     except (FileNotFoundError, ValueError, KeyError):
-        return False
-    return set(known) < set(domains)
+        return []
+    return known if set(known) < set(domains) else []
 
 
-def one_domain(data: DataOptions, domain: str) -> DataOptions:
-    train_file = tuple(job_files(data, "train")[domain]) if data.train_file else ()
-    validation_file = tuple(job_files(data, "dev")[domain]) if data.validation_file else ()
-    return replace(data, domain=(domain,), train_file=train_file, validation_file=validation_file)
+def part_of(data: DataOptions, domains: list[str]) -> DataOptions:
+    """The flags that read just these domains, in this order."""
+
+    def files(split: str, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(file for domain in domains if given for file in job_files(data, split)[domain] if file in given)
+
+    named = () if data.train_file and len(domains) > 1 else tuple(domains)  # several files name themselves
+    train_file, validation_file = files("train", data.train_file), files("dev", data.validation_file)
+    return replace(data, domain=named, train_file=train_file, validation_file=validation_file)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -85,22 +90,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         max_answer_words=options.max_answer_words,
         mixed_precision=training.mixed_precision,
     )
+    if options.model.run_dir and options.model.output_dir:
+        raise UserError("--run_dir and --output_dir both name the run folder here; give one")
     run_dir = options.model.run_dir or options.model.output_dir or DEFAULT_RUN
     in_run = ModelOptions(freeze_layers=options.model.freeze_layers, run_dir=run_dir)
-    domains = job_domains(data)
+    domains = sorted(job_domains(data))
+    data = part_of(data, domains)
     if others := [path.name for path in run_dir.glob("experts/[!.]*") if path.is_dir() and path.name not in domains]:
         raise UserError(
             f"{run_dir} has experts for {', '.join(others)}, and the gate needs their training data too: "
             "add it, delete those experts, or choose another run folder"
         )
 
-    if gains_domains(run_dir / GENERALIST, domains) and not training.overwrite_output_dir:
-        report(f"Keeping {run_dir / GENERALIST}; --overwrite_output_dir would train it on the added domains too")
-    else:
-        pooled = replace(options.model, run_dir=run_dir, output_dir=run_dir / GENERALIST)
-        stage("train_qa", *to_flags(data, pooled, windows, options.objective, training))
+    kept = [] if training.overwrite_output_dir else earlier_domains(run_dir / GENERALIST, domains)
+    if kept:
+        report(f"The generalist stays with {', '.join(kept)}; --overwrite_output_dir would train it on all domains")
+    pooled = replace(options.model, run_dir=run_dir, output_dir=run_dir / GENERALIST)
+    stage("train_qa", *to_flags(part_of(data, kept or domains), pooled, windows, options.objective, training))
     for domain in domains:
-        stage("train_qa", *to_flags(one_domain(data, domain), in_run, windows, options.objective, training))
+        stage("train_qa", *to_flags(part_of(data, [domain]), in_run, windows, options.objective, training))
 
     gate_training = replace(
         training,
@@ -109,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         total_train_batch_size=None,
         per_device_train_batch_size=None,
         gradient_accumulation_steps=1,
-        overwrite_output_dir=training.overwrite_output_dir or gains_domains(run_dir / "gate", domains),
+        overwrite_output_dir=training.overwrite_output_dir or bool(earlier_domains(run_dir / "gate", domains)),
     )
     gate = f"--gate_type={options.gate_type}", f"--threshold={options.threshold}"
     stage("train_gate", *gate, *to_flags(data, in_run, windows, gate_training))

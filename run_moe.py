@@ -10,11 +10,13 @@ Under `accelerate launch` the processes share the questions.
 
 import csv
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import UserError, parse, report, run
@@ -23,11 +25,12 @@ from qa_utils.files import atomic_path, write_json, write_jsonl
 from qa_utils.options import DEFAULT_RUN, AnswerOptions, ExpertOptions, WindowOptions
 from qa_utils.reading import read_examples
 from qa_utils.scoring import score_answer, score_routes
-from qa_utils.splits import DataOptions, domain_of, load_split, pool
+from qa_utils.splits import DataOptions, domain_of, load_split, pool, subset
 
 if TYPE_CHECKING:
     from qa_utils.mixture import Answer
 
+OUTPUTS = ("predictions.json", "answers.jsonl", "submission.csv", "all_results.json", "mistakes.jsonl")
 SHOWN_ANSWERS = 5
 EXCERPT = 150  # characters on each side of a span
 
@@ -57,20 +60,29 @@ class Options:
 
 def read_questions(options: Options) -> list[Example]:
     if options.question is None and options.context is None:
+        data, files = options.data, {}
+        if not (options.predict_file or data.domain or data.train_file or data.data_dir.exists()):
+            raise UserError(f"there is no folder {data.data_dir}: give --predict_file, --data_dir or --question")
         if not options.predict_file:
-            return load_split(options.data, options.split)
-        reading = options.data.reading
-        return pool({file: read_examples(file, reading, domain=domain_of(file)) for file in options.predict_file})
+            return load_split(data, options.split)
+        if len(data.domain) > 1:
+            raise UserError("--predict_file takes one --domain, as a name for all its files, or none")
+        for file in options.predict_file:
+            examples = read_examples(file, data.reading, domain=next(iter(data.domain), domain_of(file)))
+            files[file] = subset(examples, data.max_eval_samples)
+        return pool(files)
     if options.question is None or options.context is None or options.predict_file:
         raise UserError("--question and --context go together, and without --predict_file")
     return [Example.asked(options.question, [options.context])]
 
 
-def score(examples: list[Example], answers: list["Answer"], gate_domains: Sequence[str]) -> dict[str, Any]:
+def score(
+    examples: list[Example], answers: list["Answer"], gate_domains: Sequence[str], scratch: str
+) -> dict[str, Any]:
     """Overall, per domain and for the gate, over the questions that have gold answers."""
     from qa_utils.squad_metric import SquadMetric
 
-    metric = SquadMetric(keep_in_memory=True)
+    metric = SquadMetric(keep_in_memory=True, cache_dir=scratch)
     labelled = [pair for pair in zip(examples, answers, strict=True) if pair[0].answers is not None]
 
     def squad_scores(pairs: list[tuple[Example, "Answer"]]) -> dict[str, Any]:
@@ -106,6 +118,18 @@ def mistakes(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[
         yield record
 
 
+def check_output_folder(folder: Path, examples: list[Example]) -> None:
+    """Before the work: only an earlier prediction may be replaced, and the folder must take files."""
+    taken = [folder / name for name in OUTPUTS if (folder / name).exists()]
+    inputs = {Path(source).resolve() for source in {example.source for example in examples}}
+    for path in taken:
+        if path.resolve() in inputs or not (folder / "predictions.json").exists():
+            raise UserError(f"{path} is not from an earlier prediction, and would be lost; choose another --output_dir")
+    parent = next(path for path in [folder, *folder.parents] if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UserError(f"cannot write to {folder}: {parent} is not a writable folder")
+
+
 def write_outputs(
     folder: Path, examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None
 ) -> None:
@@ -137,9 +161,9 @@ def show(examples: list[Example], answers: list["Answer"], results: dict[str, An
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
     folder = options.output_dir or (options.run_dir or DEFAULT_RUN) / "results"
-    if (folder / "config.json").exists():
-        raise UserError(f"{folder} holds a model, whose own results would be lost; choose another --output_dir")
     examples = read_questions(options)
+    if writes := options.output_dir or options.question is None:
+        check_output_folder(folder, examples)
 
     from qa_utils.loading import find_models, load_mixture
     from qa_utils.runtime import map_in_parallel, start_processes
@@ -157,12 +181,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     results = None
     if any(example.answers is not None for example in examples):
-        results = score(examples, answers, mixture.gate.settings.domains if mixture.gate else ())
+        with TemporaryDirectory() as scratch:  # evaluate insists on a folder, and home may be read-only
+            results = score(examples, answers, mixture.gate.settings.domains if mixture.gate else (), scratch)
     if options.question is None:
         show(examples, answers, results)
     else:
         print(json.dumps(asdict(answers[0]), ensure_ascii=False))
-    if options.output_dir or options.question is None:
+    if writes:
         write_outputs(folder, examples, answers, results)
         report(f"Wrote {len(answers):,} answers to {folder}")
 

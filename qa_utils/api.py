@@ -1,7 +1,7 @@
 """The Python API. Every script imports this module, so PyTorch is imported only by `load`."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,19 +45,23 @@ class Answerer:
 
     def ask_many(self, questions: Sequence[str], contexts: str | Sequence[Context]) -> list[Reply]:
         """Answer each question: all from one context, or each from its own entry of `contexts`."""
-        if isinstance(questions, str):
-            raise UserError("ask_many takes a list of questions; use ask for one")
-        if isinstance(contexts, str):
-            contexts = [contexts] * len(questions)
+        questions = _listed(questions, "the questions of ask_many")
+        contexts = [contexts] * len(questions) if isinstance(contexts, str) else _listed(contexts, "contexts")
         if len(contexts) != len(questions):
             raise UserError(f"{len(questions)} questions need as many entries in contexts, not {len(contexts)}")
         examples = []
         for number, (question, context) in enumerate(zip(questions, contexts, strict=True)):
-            texts = list(context) if isinstance(context, Iterable) and not isinstance(context, str) else [context]
+            texts = [context] if isinstance(context, str) else _listed(context, f"context {number} must be text, or it")
             if not all(isinstance(text, str) for text in (question, *texts)):
                 raise UserError(f"question {number}: the question and each context must be text")
             examples.append(Example.asked(question, texts, str(number)))
         return [_reply(*pair) for pair in zip(examples, self.mixture.answer(examples), strict=True)]
+
+
+def _listed(values: Any, what: str) -> list[Any]:
+    if isinstance(values, str | Mapping | Set) or not isinstance(values, Iterable):
+        raise UserError(f"{what} must be a list, not {type(values).__name__}")
+    return list(values)
 
 
 def _reply(example: Example, answer: "Answer") -> Reply:
@@ -77,7 +81,12 @@ def load(path: str | Path, device: str | None = None, **options: Any) -> Answere
     from qa_utils.loading import load_mixture, run_parts
 
     windows = {field.name: options.pop(field.name, None) for field in fields(WindowOptions)}
+    if unknown := set(options) - {field.name for field in fields(AnswerOptions)}:
+        raise UserError(f"load has no option {', '.join(sorted(unknown))}")
     answering = AnswerOptions(**options)
     experts, gate = run_parts(Path(path)) if Path(path).is_dir() else ({GENERALIST: str(path)}, None)
-    chosen = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        chosen = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"cannot use the device {device!r}: {error}") from error
     return Answerer(load_mixture(experts, gate, chosen, answering, WindowOptions(**windows)))

@@ -59,7 +59,8 @@ def load_checkpoint(
     name, folder = str(name), Path(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise UserError(f"{name} holds no finished model (no config.json); if its training stopped, run it again")
-    if not folder.is_dir() and (folder.is_absolute() or name.count("/") > 1):
+    beside_runs = len(folder.parts) > 1 and any(folder.parent.glob("*/generalist"))  # a mistyped run, not a Hub name
+    if not folder.is_dir() and (folder.is_absolute() or name.count("/") > 1 or folder.exists() or beside_runs):
         raise UserError(f"{name}: no such model folder")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False, **config_changes)

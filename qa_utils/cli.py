@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import Field, fields, is_dataclass
 from typing import Any, TypeVar
 
 import tyro
 
 Options = TypeVar("Options")
-FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
+FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
 
 
 class UserError(Exception):
@@ -18,21 +18,30 @@ class UserError(Exception):
 
 def parse(options: type[Options], argv: Sequence[str] | None, description: str | None) -> Options:
     """Make flags of a dataclass's fields, nested dataclasses included, and help texts of their docstrings."""
-    return tyro.cli(options, args=argv, description=description, use_underscores=True, config=FLAG_STYLE)
+    argv = sys.argv[1:] if argv is None else argv
+    parsed = tyro.cli(options, args=argv, description=description, use_underscores=True, config=FLAG_STYLE)
+    given = [word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
+    for field, value in _flag_values(parsed):
+        if isinstance(value, tuple) and given.count(field.name) > 1:  # the last would win, and files would be lost
+            raise UserError(f"--{field.name} is given more than once; list all its values after one --{field.name}")
+    return parsed
+
+
+def _flag_values(*options: Any) -> Iterator[tuple[Field, Any]]:
+    for each in options:
+        for field in fields(each):
+            value = getattr(each, field.name)
+            yield from _flag_values(value) if is_dataclass(value) else [(field, value)]
 
 
 def to_flags(*options: Any) -> list[str]:
     """The flags that `parse` would turn into these dataclasses."""
     flags = []
-    for each in options:
-        for field in fields(each):
-            value = getattr(each, field.name)
-            if is_dataclass(value):
-                flags += to_flags(value)
-            elif isinstance(value, tuple) and value:
-                flags += [f"--{field.name}", *value]
-            elif value != field.default:
-                flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
+    for field, value in _flag_values(*options):
+        if isinstance(value, tuple) and value:
+            flags += [f"--{field.name}", *value]
+        elif value != field.default:
+            flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
     return flags
 
 

@@ -1,5 +1,6 @@
 """One question about one context: what every reader yields and every script consumes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -29,8 +30,8 @@ class Example:
     @classmethod
     def asked(cls, question: str, contexts: Sequence[str], id: str = "0") -> "Example":
         """A question that a user gave directly, under the reader's limits."""
-        context = "\n".join(contexts)
-        if not question.strip():
+        context = valid_text("\n".join(contexts), f"context of question {id}")
+        if not valid_text(question, f"text of question {id}").strip():
             raise UserError(f"question {id} is empty")
         if len(context) > MAX_CONTEXT_CHARACTERS:
             raise UserError(
@@ -51,3 +52,19 @@ class Example:
                 "answer_start": [start for start, _ in self.spans],
             }
         return record
+
+
+def valid_text(text: str, role: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise UserError(f"the {role} holds half of a surrogate pair, which is not valid Unicode")
+    return text
+
+
+def is_whole(context: str, span: tuple[int, int]) -> bool:
+    """False for "art" in "party" and "40" in "40,000". Scripts without case may have no spaces, so they pass."""
+    inside_number = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
+    return not any(
+        inside_number.match(context, edge) or all(c.islower() or c.isupper() for c in context[edge - 1 : edge + 1])
+        for edge in span
+        if 0 < edge < len(context)
+    )

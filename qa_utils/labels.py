@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from qa_utils.cli import UserError
-from qa_utils.examples import Example
+from qa_utils.examples import Example, is_whole
 from qa_utils.windows import Question, Window, Windower
 
 
@@ -15,8 +15,8 @@ def occurrences(example: Example) -> Iterator[tuple[int, int]]:
     yield from example.spans
     context = example.context
     for text in dict.fromkeys(context[start:end].strip() for start, end in example.spans):
-        for match in re.finditer(rf"(?<!\w){re.escape(text)}(?!\w)", context, re.IGNORECASE):
-            yield match.span()
+        matches = re.finditer(re.escape(text), context, re.IGNORECASE)
+        yield from (match.span() for match in matches if is_whole(context, match.span()))
 
 
 def token_spans(question: Question, spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -137,7 +137,12 @@ class Mixture:
         domain = max(verdict, key=verdict.__getitem__)
         threshold = self.gate.settings.gate_threshold if self.options.threshold is None else self.options.threshold
         unsure = self.routing == "threshold" and verdict[domain] < (threshold or 0)
-        return {GENERALIST if unsure else domain: 1.0}
+        return {GENERALIST if unsure and not self._was_added(domain) else domain: 1.0}
+
+    def _was_added(self, domain: str) -> bool:
+        """A generalist knows neither the answer lengths nor the unanswerable questions of a domain added after it."""
+        pooled = self.experts[GENERALIST].settings.domains
+        return bool(pooled) and domain not in pooled and all(name in self.experts for name in pooled)
 
     def decode(
         self, question: Question, logits: list[np.ndarray], weights: dict[str, float], verdict: dict[str, float]

@@ -19,9 +19,9 @@ def require(options: object, names: str, low: float, high: float = math.inf) -> 
     """Refuse any of the named flags that is set outside a range."""
     for name in names.split():
         value = getattr(options, name)
-        if value is not None and not low <= value <= high:
+        if value is not None and not (isinstance(value, int | float) and low <= value <= high):
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise UserError(f"--{name} must be {allowed}, not {value}")
+            raise UserError(f"--{name} must be {allowed}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -180,5 +180,8 @@ class AnswerOptions:
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)
         require(self, "max_answer_length max_answer_words n_best_size", 1)
+        counts = (self.n_best_size, self.max_answer_length or 1, self.max_answer_words or 1)
+        if not all(isinstance(count, int) for count in counts):
+            raise UserError("n_best_size, max_answer_length and max_answer_words must be whole numbers")
         if self.routing not in (None, *get_args(Routing)):
             raise UserError(f"unknown routing {self.routing!r}; choose from {', '.join(get_args(Routing))}")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qa_utils.cli import UserError
-from qa_utils.examples import MAX_CONTEXT_CHARACTERS, Example
+from qa_utils.examples import MAX_CONTEXT_CHARACTERS, Example, is_whole, valid_text
 from qa_utils.files import digest
 from qa_utils.formats import Record, column_key, read_records
 
@@ -161,10 +161,7 @@ def _text(value: Any, role: str) -> str:
         return "" if value != value else str(value).removesuffix(".0")
     if isinstance(value, list | tuple | dict | bytes):
         raise UserError(f"the {role} should be text, not {value!r:.60}")
-    text = "" if value is None else str(value)
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise UserError(f"the {role} holds half of a surrogate pair, which is not valid Unicode")
-    return text
+    return valid_text("" if value is None else str(value), role)
 
 
 def _question_and_context(
@@ -302,8 +299,8 @@ def _locate(answer: _Answer, context: str, notes: Counter[str]) -> list[Span]:
             notes["answers taken from their start and end"] += 1
             return [(start, start + len(framed))]
     spans = [(at, at + len(text)) for at in _find_all(context, text)]
-    if not (spans := [span for span in spans if _is_whole(context, span)]):
-        spans = [span for span in _loose_spans(context, text) if _is_whole(context, span)]
+    if not (spans := [span for span in spans if is_whole(context, span)]):
+        spans = [span for span in _loose_spans(context, text) if is_whole(context, span)]
         notes["answers matched despite case, spacing or typography"] += bool(spans)
     if start is None or not spans:
         return spans
@@ -320,16 +317,6 @@ def _find_all(haystack: str, needle: str) -> Iterator[int]:
     while needle and at >= 0:
         yield at
         at = haystack.find(needle, at + len(needle))
-
-
-def _is_whole(context: str, span: Span) -> bool:
-    """False for "art" in "party" and "40" in "40,000". Scripts without case may have no spaces, so they pass."""
-    inside_number = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
-    return not any(
-        inside_number.match(context, edge) or all(c.islower() or c.isupper() for c in context[edge - 1 : edge + 1])
-        for edge in span
-        if 0 < edge < len(context)
-    )
 
 
 def _loose_spans(context: str, text: str) -> list[Span]:

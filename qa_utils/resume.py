@@ -26,7 +26,7 @@ Weights = dict[str, Tensor]
 Result = TypeVar("Result")
 RECORD = "run.json"
 ALWAYS_WRITTEN = ("model.safetensors", "tokenizer.json", "all_results.json", "history.json", RECORD)
-OVERWRITE_HINT = "Choose another --output_dir, or replace it with --overwrite_output_dir"
+OVERWRITE_HINT = "Choose another folder, or replace it with --overwrite_output_dir"
 RESUME_HINT = "The same command resumes from the last checkpoint"
 
 
@@ -149,6 +149,8 @@ class RunFolder:
             launch = {"processes": self.accelerator.num_processes, **self.engine}
             write_json(self.staged / "history.json", {**launch, "epochs": progress.epochs, "losses": progress.losses})
             write_json(self.staged / RECORD, self.identity)
+            for file in self.staged.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+                shutil.copymode(self.staged / RECORD, file)
             self._flush()
 
         def publish() -> None:

@@ -76,9 +76,16 @@ def job_domains(options: DataOptions) -> list[str]:
     if options.train_file and len(options.domain) > 1:
         raise UserError("--train_file takes one --domain, as a name for all its files, or none")
     if names := options.domain or [domain_of(file) for file in options.train_file]:
+        if not options.domain and len(set(names)) < len(set(options.train_file)):
+            raise UserError(
+                "files of one name would be one domain: rename each --train_file after its domain, "
+                "or pool them with --domain NAME"
+            )
         for name in names:
-            if name in ("", "..") or Path(name).name != name:
-                raise UserError(f"{name!r} cannot name a domain, because it cannot name a folder; change --domain")
+            if not name or name.startswith(".") or Path(name).name != name:
+                raise UserError(
+                    f"{name!r} cannot name a domain, because it cannot name a visible folder; change --domain"
+                )
         return list(dict.fromkeys(names))
     data_dir = options.data_dir
     # Otherwise one process of a job could list the folder while another is moving fetched files into it.

@@ -1,6 +1,7 @@
 """Labelled training windows in memory-mapped Arrow files, cached by content and settings."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class TrainingSet:
         digests, parts, domains = [], [], []
         for train, dev in splits:
             self.dev += dev
+            windower([replace(example, context="") for example in dev])  # refuse an overlong question before training
             digests.append(digest_examples(train))
             key = digest([CACHE_VERSION, digests[-1], windower.key, max_windows, by_window])
             path = cache_dir("windows") / f"{key}.arrow"

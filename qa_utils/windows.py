@@ -116,7 +116,8 @@ class Windower:
         if room < 1:
             raise UserError(
                 f"{question.example.where}: the question takes {len(question.prefix)} tokens, which leaves none for "
-                f"the context in a window of {self.max_seq_length}; shorten it or raise --max_seq_length"
+                f"the context in a window of {self.max_seq_length}; raise --max_seq_length, or shorten it "
+                f"(it begins {question.example.question[:60]!r})"
             )
         return room
 

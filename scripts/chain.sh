@@ -15,7 +15,7 @@ if [ $# -lt 2 ] || [ $# -gt 3 ] || [[ $1 == -* || $2 == -* || ${3:---reduced} !=
   exit 2
 fi
 data=$1 out=$2 reduced=${3:-} seed=${SEED:-0}
-models=$out/models
+models=$out/models only=
 few_shot=(duorc race relation_extraction)
 in_domain=(squad newsqa nat_questions)
 squad_model=${MODEL:-distilbert/distilbert-base-uncased-distilled-squad}
@@ -106,9 +106,9 @@ train() {
     "${@:3}" "${train_flags[@]}"
 }
 
-# score SPLIT ROW FLAGS... answers the few-shot domains, with the reports' limit of 30 on an answer's length.
+# score SPLIT ROW FLAGS... answers the few-shot domains, or $only, with the reports' limit of 30 on an answer's length.
 score() {
-  task "results/$1/$2" run_moe.py --data_dir "$data" --domain "${few_shot[@]}" --split "$1" \
+  task "results/$1/$2" run_moe.py --data_dir "$data" --domain "${only:-${few_shot[@]}}" --split "$1" \
     --max_answer_length 30 --trunk_cache_gb 8 "${@:3}"
 }
 

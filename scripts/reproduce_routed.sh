@@ -69,10 +69,10 @@ rows() {
   score "$1" icl_sr --generalist "$models/synonym/icl"
   [ "$1" = dev ] || return 0
   for domain in "${few_shot[@]}"; do # Table 3: each expert on its own domain
-    score dev "expert_$domain" --domain "$domain" --generalist "$models/plain/experts/$domain"
-    score dev "expert_${domain}_rs" --domain "$domain" --generalist "$models/swap/experts/$domain"
-    score dev "expert_${domain}_sr" --domain "$domain" --generalist "$models/synonym/experts/$domain"
-    score dev "expert_${domain}_rol" --domain "$domain" --generalist "$models/plain/experts/$domain" "${short[@]}"
+    only=$domain score dev "expert_$domain" --generalist "$models/plain/experts/$domain"
+    only=$domain score dev "expert_${domain}_rs" --generalist "$models/swap/experts/$domain"
+    only=$domain score dev "expert_${domain}_sr" --generalist "$models/synonym/experts/$domain"
+    only=$domain score dev "expert_${domain}_rol" --generalist "$models/plain/experts/$domain" "${short[@]}"
   done
 }
 score_rows rows

@@ -6,7 +6,17 @@ import subprocess
 import sys
 
 import pytest
-from conftest import REPO, call, make_data, make_model, make_records, make_tokenizer, read_json, write_records
+from conftest import (
+    REPO,
+    call,
+    make_data,
+    make_model,
+    make_records,
+    make_tokenizer,
+    read_json,
+    read_jsonl,
+    write_records,
+)
 from safetensors.torch import load_file, save_file
 
 import adapt
@@ -14,6 +24,7 @@ import run_moe
 import train_gate
 import train_qa
 from qa_utils import UserError, load
+from qa_utils.cli import parse
 
 QUESTION = "what colour is the plum ?"
 
@@ -49,6 +60,8 @@ def test_several_contexts_compete_and_no_answer_crosses_two(tiny_run):
         ([QUESTION], [None], "must be text"),
         ([QUESTION], ["red", "blue"], "1 questions need as many"),
         ([QUESTION], ["x" * 2_000_001], "the limit is 2,000,000"),
+        ([QUESTION], [{"key": "red"}], "must be a list, not dict"),
+        ([QUESTION], ["red \ud800"], "half of a surrogate pair"),
         (["red " * 70], ["blue"], "leaves none for the context"),
     ],
 )
@@ -133,7 +146,7 @@ def test_models_that_cannot_do_the_job_are_refused(tmp_path, tiny_run, tiny_mode
         ({"run_dir": tiny_run, "routing": "mlp"}, "needs an MLP gate"),
         ({"generalist": tiny_model, "experts": f"x={other}", "routing": "uniform"}, "tokenizers differ"),
         ({"generalist": tiny_model, "max_seq_length": 65}, "more than the model's 64 positions"),
-        ({"run_dir": tiny_run, "output_dir": tiny_run / "generalist"}, "holds a model"),
+        ({"run_dir": tiny_run, "output_dir": tiny_run / "generalist"}, "not from an earlier prediction"),
     ]:
         with pytest.raises(UserError, match=message):
             call(run_moe, **ask, **options)
@@ -171,3 +184,31 @@ def test_a_script_prints_an_error_without_a_traceback(tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("error: cannot read absent.jsonl")
     assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("option", [{"n_best": 3}, {"threshold": "0.5"}, {"max_answer_length": 2.0}, {"device": "gpu"}])
+def test_load_names_a_bad_option(tiny_run, option):
+    with pytest.raises(UserError, match=next(iter(option))):
+        load(tiny_run, **option)
+
+
+def test_prediction_never_replaces_its_input(tmp_path, tiny_run):
+    records = make_records("fruit", 3, 0)
+    out = shutil.copytree(tiny_run / "results", tmp_path / "out")
+    with pytest.raises(UserError, match="would be lost"):
+        call(run_moe, run_dir=tiny_run, predict_file=write_records(out / "answers.jsonl", records), output_dir=out)
+    assert read_jsonl(out / "answers.jsonl") == records
+
+
+def test_flags_lose_no_file_and_take_none_as_text():
+    with pytest.raises(UserError, match="--predict_file is given more than once"):
+        run_moe.main(["--predict_file", "a.csv", "--predict_file", "b.csv"])
+    assert parse(run_moe.Options, ["--no_answer_marker", "None"], None).data.reading.no_answer_marker == "None"
+
+
+def test_an_overlong_dev_question_is_refused_before_training(tmp_path, tiny_model):
+    data = make_data(tmp_path / "data", ["fruit"])
+    write_records(tmp_path / "data/dev/fruit.jsonl", [make_records("fruit", 1, 0)[0] | {"question": "red " * 70}])
+    with pytest.raises(UserError, match="it begins 'red red"):
+        call(train_qa, data_dir=data, model_name_or_path=tiny_model, output_dir=tmp_path / "out", checkpointing_steps=1)
+    assert not (tmp_path / "out").exists()

@@ -78,6 +78,7 @@ def test_labels_point_at_the_answer_and_survive_the_cap(context, data, every_occ
 def test_occurrences_are_whole_words_in_any_case():
     example = Example("0", "?", "red, Red and tired reds", ("red",), ((0, 3),))
     assert set(occurrences(example)) == {(0, 3), (5, 8)}
+    assert set(occurrences(Example("0", "?", "500, $4,500 and 500,000", ("500",), ((0, 3),)))) == {(0, 3)}
 
 
 def test_a_question_or_stride_that_leaves_no_room_is_named():
