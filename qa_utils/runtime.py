@@ -50,6 +50,8 @@ def _join_launch() -> None:
             f"the launch asked for {asked} processes, but this one is in a group of {state.num_processes}. "
             "Ask for as many on each machine; on CPUs, use accelerate_configs/multi_cpu.yaml, not --cpu or MULTI_CPU"
         )
+    if state.device.type == "cpu":  # or an installed DeepSpeed, which each save imports, warns that it had to guess
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if state.backend == "gloo":  # its threads can abort a process that exits with the group still open
         atexit.register(state.destroy_process_group)
     if not flags:

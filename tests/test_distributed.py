@@ -19,9 +19,10 @@ from launching import BIN, PATIENCE, private_network, running
 from safetensors.torch import load_file
 
 from qa_utils.checkpoints import MODEL_CLASSES
+from qa_utils.cli import UserError
 from qa_utils.loading import load_mixture
 from qa_utils.options import AnswerOptions, WindowOptions
-from qa_utils.runtime import _usable_cores, pick_precision
+from qa_utils.runtime import _usable_cores, pick_precision, start_processes
 
 TOLERANCE = 1e-4  # on each step's loss and each answer's score, in fp32
 HALF_TOLERANCE = 0.05  # on each step's loss in bf16 and fp16
@@ -230,6 +231,13 @@ def test_a_launch_that_silently_starts_one_process_of_two_is_an_error(launcher, 
     assert job.returncode and not (tmp_path / "plain").exists()
 
 
+def test_a_launch_that_silently_drops_deepspeed_is_an_error(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    with pytest.raises(UserError, match="turns DeepSpeed off"):
+        start_processes()
+
+
 @pytest.mark.parametrize(
     ("victim", "number"), [("launcher", signal.SIGTERM), ("launcher", signal.SIGUSR1), ("process", signal.SIGKILL)]
 )
@@ -239,7 +247,7 @@ def test_a_signal_ends_the_whole_launch(launcher, inputs, tmp_path, victim, numb
     )
     with running([*launcher, *config("multi_cpu"), REPO / "train_qa.py", *endless], PYTHONUNBUFFERED=1) as job:
         log = "".join(takewhile(lambda line: "Epoch 1" not in line, job.stdout))
-        assert "2 x cpu" in log
+        assert "2 x cpu" in log, log
         processes = psutil.Process(job.pid).children()
         (job if victim == "launcher" else processes[-1]).send_signal(number)
         job.communicate(timeout=PATIENCE)  # which returns once every process has closed its output

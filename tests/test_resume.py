@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from functools import cache, partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import torch
 from conftest import call, flags, make_data, make_model, read_json
 from launching import PATIENCE, before_call, run_script
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tqdm import tqdm
 
 import train_qa
 from qa_utils import span_task, training
@@ -48,6 +50,7 @@ def become_trainer(argv, rank, world, scratch, fault):
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
     os.environ["ACCELERATE_USE_CPU"] = "true"
     if world > 1:  # no launcher watches over these, so they must end by themselves
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
