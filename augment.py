@@ -21,9 +21,10 @@ from qa_utils import rewriting
 from qa_utils.cli import UserError, parse, run
 from qa_utils.examples import COPY_MARK, Example
 from qa_utils.files import digest, write_jsonl
+from qa_utils.options import require
 from qa_utils.reading import ReadOptions, read_examples
 from qa_utils.sentences import sentence_spans
-from qa_utils.splits import FOLDERS
+from qa_utils.splits import FOLDERS, domain_of
 
 
 @dataclass(frozen=True)
@@ -146,17 +147,19 @@ def check(options: Options) -> None:
     source, target = Path(options.input_file), options.output_file
     for path in source, target:
         # A Hub data set is hf://datasets/NAME:SPLIT, and the course's folders are named like oodomain_val.
-        split = path.name.partition("[")[0].rpartition(":")[2] if "hf:" in path.parts else path.resolve().parent.name
-        if split.lower().rpartition("_")[2] in FOLDERS["dev"] + FOLDERS["test"]:
-            raise UserError(f"{path} lies in the held-out split {split!r}, and only training data is augmented")
+        splits = [folder.parent.name.rpartition("_")[2] for folder in (path.absolute(), path.resolve())]
+        splits = [path.name.partition("[")[0].rpartition(":")[2]] if "hf:" in path.parts else [*splits, domain_of(path)]
+        if split := next((name for name in splits if name.lower() in FOLDERS["dev"] + FOLDERS["test"]), None):
+            raise UserError(f"{path} belongs to the held-out split {split!r}, and only training data is augmented")
     if source.exists() and target.resolve().exists() and source.samefile(target.resolve()):
         raise UserError(f"--output_file {target} is the input file: name another")
     if target.suffix != ".jsonl" or target.is_dir():
         raise UserError(f"--output_file {target} should be a file whose name ends in .jsonl")
-    if not options.method or min(options.copies, options.max_changes, options.translation.batch_size) < 1:
-        raise UserError("give a --method, and at least 1 for --copies, --max_changes and --batch_size")
-    if not 0 <= options.translation.min_entailment <= 1:
-        raise UserError("--min_entailment is a probability, from 0 to 1")
+    if not options.method:
+        raise UserError("give at least one --method")
+    require(options, "copies max_changes", 1)
+    require(options.translation, "batch_size", 1)
+    require(options.translation, "min_entailment", 0, 1)
     if "synonym" in options.method:
         rewriting.require_wordnet()
 

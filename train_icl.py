@@ -65,8 +65,9 @@ class Options:
 
 def label_word_loss(likelihoods: "Tensor", batch: "Batch", items: "Items", can_abstain: bool) -> "Tensor":
     """The first report's loss: -log P(start's word) - log P(end's word), with position 0 for "not in this window"."""
-    targets = batch.tensor([window.answers[0] if window.answers else (0, 0) for window in batch.windows])
-    return -likelihoods.gather(0, batch.tensor(batch.starts)[:, None] + targets).sum(1)
+    from qa_utils.losses import window_targets
+
+    return -likelihoods.gather(0, batch.tensor(batch.starts)[:, None] + window_targets(batch)).sum(1)
 
 
 def choose_prompt(checkpoint: "Checkpoint", options: PromptOptions) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import numpy as np
 from transformers.utils import cached_file
 
 from qa_utils.cli import UserError
-from qa_utils.examples import Example
-from qa_utils.files import write_jsonl
+from qa_utils.examples import COPY_MARK, Example
+from qa_utils.files import digest, write_jsonl
 from qa_utils.sentences import sentence_spans
 from qa_utils.splits import canonical
 
@@ -27,19 +27,22 @@ class Demonstration(NamedTuple):
     sentence: str
     start: int  # of the answer in `sentence`
     end: int
+    origin: str = ""  # a digest of the context, or of the original's for an augmented copy
 
 
 def make_pool(examples: Iterable[Example]) -> list[Demonstration]:
     """Each answered example with the sentence that holds its answer, or the sentences that the answer runs through."""
     sentences_of = lru_cache(1024)(sentence_spans)
     pool = []
+    origins: dict[tuple[str | None, str], str] = {}
     for example in examples:
+        original = example.domain, example.id.partition(COPY_MARK)[0]
+        origin = origins.setdefault(original, digest([example.context])[:16])
         for start, end in example.spans[:1]:
             touched = [at for span in sentences_of(example.context) if span[0] < end and start < span[1] for at in span]
             first, stop = min([start, *touched]), max([end, *touched])
-            pool.append(
-                Demonstration(example.question.strip(), example.context[first:stop], start - first, end - first)
-            )
+            sentence = example.context[first:stop]
+            pool.append(Demonstration(example.question.strip(), sentence, start - first, end - first, origin))
     return list(dict.fromkeys(pool))  # augmented copies keep the question and this sentence
 
 
@@ -58,6 +61,9 @@ def load_pool(model: str) -> list[Demonstration]:
 class Retriever:
     def __init__(self, pool: Sequence[Demonstration], tokenize: Callable[[Sequence[str]], list[list[int]]]) -> None:
         self.pool, self.tokenize = pool, tokenize
+        self.by_question = defaultdict(list)
+        for demonstration in pool:
+            self.by_question[canonical(demonstration.question)].append(demonstration)
         holders = defaultdict(list)
         for index, tokens in enumerate(tokenize([canonical(demonstration.question) for demonstration in pool])):
             for token in set(tokens):
@@ -77,10 +83,12 @@ class Retriever:
         postings = [self.postings[token] for token in sorted(self.postings.keys() & self.tokenize([question])[0])]
         if not postings:
             return
+        # An augmented copy rewords its siblings' sentences but keeps its own, which leads back to the original.
+        own = {each.origin for each in self.by_question.get(question, []) if canonical(each.sentence) in context} - {""}
         indices, weights = map(np.concatenate, zip(*postings, strict=True))
         candidates, slots = np.unique(indices, return_inverse=True)
         for index in candidates[np.argsort(-np.bincount(slots, weights), kind="stable")]:
             other = self.pool[index]
-            # Looking for the sentence catches the same context, and also its augmented copies and excerpts.
-            if canonical(other.question) != question and canonical(other.sentence) not in context:
+            shares_context = other.origin in own or canonical(other.sentence) in context
+            if canonical(other.question) != question and not shares_context:
                 yield other

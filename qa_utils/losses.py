@@ -15,9 +15,14 @@ from qa_utils.windows import Window
 Items = Sequence[Sequence[Window]]
 
 
+def window_targets(batch: Batch) -> Tensor:
+    """Each window's first labelled span, or its first token where it has none."""
+    return batch.tensor([window.answers[0] if window.answers else (0, 0) for window in batch.windows])
+
+
 def window_loss(logits: Tensor, batch: Batch, items: Items, can_abstain: bool) -> Tensor:
-    """The usual loss: each window alone, one labelled span, and the first token where a window lacks it."""
-    targets = batch.tensor([window.answers[0] if window.answers else (0, 0) for window in batch.windows])
+    """The usual loss: a softmax over each window alone."""
+    targets = window_targets(batch)
     return -batch.pad(logits, -torch.inf).log_softmax(1).gather(1, targets[:, None]).mean((1, 2))
 
 

@@ -199,7 +199,7 @@ def read_folder(root: Path) -> Folder:
         raise UserError(f"{root} holds neither answers of run_moe.py (answers.jsonl) nor a finished training run")
     seconds = {}
     for name in finished:
-        if (stamp := root / "stamps" / name).is_file():
+        if (stamp := root / "stamps" / name).is_file() and not stamp.read_bytes().endswith(b"not timed\n"):
             with blaming(stamp):
                 seconds[name] = int(stamp.read_bytes().split()[-2])
     return Folder(str(root), results, {name: read_training(path) for name, path in finished.items()}, seconds)

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qa_utils.checkpoints import FORMAT_VERSION
-from qa_utils.cli import UserError
+from qa_utils.cli import UserError, report
 from qa_utils.files import write_json
 
 Weights = dict[str, Tensor]
@@ -87,12 +87,15 @@ class RunFolder:
         saved = self._checkpoints()
         if saved and self._matches(saved[-1], self.identity | self.engine, "a stopped run"):
             return False, saved[-1]
+        if saved:
+            report(f"Discarding {saved[-1]}, which had other data or settings")
         self._discard(saved)
         return False, None
 
     def _is_finished(self) -> bool:
         has_model = (self.output_dir / "config.json").exists()
-        return has_model and self._matches(self.output_dir, self.identity, "a finished model")
+        is_whole = all((self.output_dir / name).exists() for name in ALWAYS_WRITTEN)
+        return has_model and self._matches(self.output_dir, self.identity, "a finished model") and is_whole
 
     def _refuse_to_replace(self, names: Iterable[str]) -> None:
         taken = [name for name in names if (self.output_dir / name).exists()]

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 from qa_utils.cli import UserError
+from qa_utils.options import Precision
 
 NEGATION = r"no|not|never|none|nor|neither|nothing|nobody|cannot|without"
 NUMBER = (
@@ -49,7 +50,7 @@ class TranslationOptions:
     """How sure it must be that a sentence and its round trip each entail the other."""
     batch_size: int = 16
     """Sentences translated at once."""
-    mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    mixed_precision: Precision | None = None
     """The precision of these models. By default, what the hardware does fast."""
 
 

@@ -49,6 +49,7 @@ def train(accelerator: Accelerator, task: Task, recipe: Recipe, options: Trainin
     shaping = ("warmup_ratio", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
     identity = task.identity | {name: getattr(options, name) for name in shaping}
     identity |= {"learning_rate": recipe.learning_rate, "num_train_epochs": recipe.epochs, "batch": recipe.batch_size}
+    identity["requested precision"] = options.mixed_precision  # one that the hardware chose may differ on a rerun
     with RunFolder(accelerator, output_dir, identity, options.overwrite_output_dir) as folder:
         if folder.is_finished:
             accelerator.print(f"{output_dir} is already trained on this data with these settings")
@@ -97,9 +98,9 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                     _whole_weights(accelerator, module)  # which refuses broken ones
                     folder.save(progress, best)
                 if stop:
-                    signals.append(signal.SIGTERM)  # it may have reached another process alone
                     break
-        if signals:
+        # A signal may have reached one process alone, even during the last save.
+        if accelerator.reduce(torch.tensor(len(signals), device=accelerator.device), "sum"):
             accelerator.print(f"Stopped after step {progress.step}. {RESUME_HINT}.")
             raise SystemExit(EXIT_STOPPED)
 

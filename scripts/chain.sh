@@ -2,7 +2,7 @@
 #
 # A chain is a series of stages, and the tasks of one stage do not depend on each other. From the environment:
 #   SEED            the seed of every task (0)
-#   MODEL           the model to start from, in the place of the setting's own
+#   MODEL           the model to start from, in the place of the setting's own; with --reduced, a QA model
 #   LAUNCH          what starts a script, such as "accelerate launch --config_file ..." (the Python of env.sh)
 #   TRAIN_FLAGS, ICL_FLAGS, AUGMENT_FLAGS    more flags for all trainers, for train_icl.py, for augment.py
 #   STAGE, TASK     run only this stage, or only its task with this number (from 0)
@@ -15,18 +15,24 @@ if [ $# -lt 2 ] || [ $# -gt 3 ] || [[ $1 == -* || $2 == -* || ${3:---reduced} !=
   exit 2
 fi
 data=$1 out=$2 reduced=${3:-} seed=${SEED:-0}
-models=$out/models only=
+models=$out/models only= searched=
 few_shot=(duorc race relation_extraction)
 in_domain=(squad newsqa nat_questions)
-squad_model=${MODEL:-distilbert/distilbert-base-uncased-distilled-squad}
+squad_model=distilbert/distilbert-base-uncased-distilled-squad
 if [ "$reduced" ]; then
+  squad_model=${MODEL:-$squad_model}
   start=$squad_model
   in_domain_size=(--max_train_samples 1000 --max_eval_samples 50)
   in_domain_windows=2
 else
   start=${MODEL:-distilbert/distilbert-base-uncased}
-  in_domain_size=(--max_train_samples 50000)
+  in_domain_size=(--max_train_samples 50000 --checkpointing_steps 10000)
   in_domain_windows=100
+fi
+setting=${reduced:-full}
+if [ -s "$out/stamps/setting" ] && [ "$(cat "$out/stamps/setting")" != "$setting" ]; then
+  echo "error: $out holds a run with the other setting, whose models would be replaced; choose another folder" >&2
+  exit 1
 fi
 # These variables are quoted as on a command line, so that a value can hold spaces.
 eval "launch=(${LAUNCH:-}) train_flags=(${TRAIN_FLAGS:-}) icl_flags=(${ICL_FLAGS:-}) augment_flags=(${AUGMENT_FLAGS:-})"
@@ -91,19 +97,28 @@ task() {
     return
   fi
   echo "== $name"
+  [ -z "$(compgen -G "$out/$name/in_progress/step-*")" ] || began= # the earlier attempts were not timed
   [ "$script" != augment.py ] || destination=--output_file
   "${launch[@]}" "$repo/$script" "$@" "$destination" "$out/$name"
   outputs=$(fingerprint "$out/$name") took="$((SECONDS - began)) seconds"
+  [ "$began" ] || took="not timed"
   # A trainer skips a model whose own data is unchanged, and the time that it once took still stands.
-  if [ -f "$stamp" ] && [[ $(head -n 1 "$stamp") == *" $outputs" ]]; then took=$(tail -n 1 "$stamp"); fi
+  if [ -f "$stamp" ] && [[ $(head -n 1 "$stamp") == *" $outputs" ]]; then
+    took=$(tail -n 1 "$stamp")
+  elif [[ $name == models/* && -z $(data_file test "${few_shot[0]}") ]]; then
+    rm -rf "$out/results/test" # scores of the model that was replaced, and no files to score the new one on
+  fi
   mkdir -p "$(dirname "$stamp")"
+  echo "$setting" >"$out/stamps/setting"
   printf '%s\n' "$inputs $outputs" "$took" >"$stamp"
 }
 
-# train NAME SCRIPT FLAGS... Both reports use a rate of 3e-5 and batches of 16 windows; later flags win.
+# train NAME SCRIPT FLAGS... Both reports use a rate of 3e-5 and batches of 16 windows. Later flags win,
+# so those of a grid search, in $searched, come last.
 train() {
+  # shellcheck disable=SC2086
   task "models/$1" "$2" --learning_rate 3e-5 --total_train_batch_size 16 --seed "$seed" --overwrite_output_dir \
-    "${@:3}" "${train_flags[@]}"
+    "${@:3}" "${train_flags[@]}" $searched
 }
 
 # score SPLIT ROW FLAGS... answers the few-shot domains, or $only, with the reports' limit of 30 on an answer's length.

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Every row of the second report's table. docs/reproducing.md has the settings, scripts/chain.sh the variables.
 #
-#   bash scripts/reproduce_blended.sh data runs/blended             # the report's settings, for a GPU
-#   bash scripts/reproduce_blended.sh data runs/blended --reduced   # for a CPU
+#   bash scripts/reproduce_blended.sh data runs/blended                 # the report's settings, for a GPU
+#   bash scripts/reproduce_blended.sh data runs/blended-cpu --reduced   # for a CPU
 source "$(dirname "$0")/chain.sh"
 
 if [ "$reduced" ]; then
@@ -12,9 +12,9 @@ else
 fi
 in_domain_job=(--model_name_or_path "$start" --data_dir "$data" --loss window --max_train_windows "$in_domain_windows")
 
-# train_experts SYSTEM FLAGS... trains an expert on each in-domain set, and the generalist on all.
+# train_experts SYSTEM trains an expert on each in-domain set, and the generalist on all.
 train_experts() {
-  local job=("${in_domain_job[@]}" "${in_domain_size[@]}" --num_train_epochs "$epochs" "${@:2}")
+  local job=("${in_domain_job[@]}" "${in_domain_size[@]}" --num_train_epochs "$epochs")
   train "$1/generalist" train_qa.py "${job[@]}" --domain "${in_domain[@]}"
   for domain in "${in_domain[@]}"; do train "$1/experts/$domain" train_qa.py "${job[@]}" --domain "$domain"; done
 }
@@ -42,8 +42,8 @@ grid=()
 for rate in 2e-5 3e-5 4e-5; do
   for batch in 8 12 16; do
     grid+=("$models/grid/$rate-$batch")
-    train "grid/$rate-$batch" train_qa.py "${in_domain_job[@]}" "${subset[@]}" --domain "${in_domain[@]}" \
-      --num_train_epochs 1 --learning_rate "$rate" --total_train_batch_size "$batch"
+    searched="--learning_rate $rate --total_train_batch_size $batch" train "grid/$rate-$batch" train_qa.py \
+      "${in_domain_job[@]}" "${subset[@]}" --domain "${in_domain[@]}" --num_train_epochs 1
   done
 done
 
@@ -53,8 +53,7 @@ if [ -z "$best${LIST:-}" ] && [ "${STAGE:-}" = tuned_experts ]; then
   echo "error: the grid has not finished: run the stage 'experts' first" >&2
   exit 1
 fi
-# shellcheck disable=SC2086
-train_experts tuned $best
+searched=$best train_experts tuned
 
 # The report gives no rate for its MLP, and a new one hardly moves at 3e-5.
 mlp=(--gate_type mlp --data_dir "$data" --learning_rate 3e-4)

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Every row of the first report's Tables 2 to 4. docs/reproducing.md has the settings, scripts/chain.sh the variables.
 #
-#   bash scripts/reproduce_routed.sh data runs/routed             # the report's settings, for a GPU
-#   bash scripts/reproduce_routed.sh data runs/routed --reduced   # for a CPU
+#   bash scripts/reproduce_routed.sh data runs/routed                 # the report's settings, for a GPU
+#   bash scripts/reproduce_routed.sh data runs/routed-cpu --reduced   # for a CPU
 source "$(dirname "$0")/chain.sh"
 
 if [ "$reduced" ]; then in_domain_epochs=1 epochs=3; else in_domain_epochs=10 epochs=10; fi

@@ -54,12 +54,14 @@ fi
 # Pre-emption needs no help: Slurm itself sends SIGTERM and requeues. This is for the time limit.
 requeue() {
   trap '' USR1
-  scancel --signal TERM "$SLURM_JOB_ID" || true # reaches the trainers, not this shell
+  local job=$SLURM_JOB_ID # one element of an array has the array's own id, which alone would name them all
+  [ -z "${SLURM_ARRAY_JOB_ID:-}" ] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+  scancel --signal TERM "$job" || true # reaches the trainers, not this shell
   for _ in {1..90}; do
     [ "$(jobs -r)" ] || break
     sleep 1
   done
-  [ "${SLURM_RESTART_COUNT:-0}" -ge $most_requeues ] || scontrol requeue "$SLURM_JOB_ID"
+  [ "${SLURM_RESTART_COUNT:-0}" -ge $most_requeues ] || scontrol requeue "$job"
   exit 75
 }
 trap requeue USR1

@@ -219,6 +219,14 @@ def test_test_files_are_scored_once_and_change_nothing_else(blended):
     }
 
 
+def test_test_scores_go_with_the_models_that_made_them(blended):
+    for path in Path(blended.data).glob("test/*"):
+        path.unlink()
+    blended.write("train", "race", 7)
+    assert "models/default/gate" in blended.run()
+    assert {cells[2] for cells in blended.table("Second report").values()} == {"not run"}
+
+
 def test_a_changed_setting_redoes_what_depends_on_it(routed):
     augmented = [task for task in routed.first_tasks if task.startswith("augmented/")]
     redone = routed.run(AUGMENT_FLAGS="--min_entailment 0.9")  # drops every round trip; the other methods repeat

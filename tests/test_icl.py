@@ -254,8 +254,8 @@ def test_a_demonstration_that_does_not_fit_gives_way_to_the_next(mlm):
 def test_the_pool_holds_each_answers_sentences_once():
     context = "The hull is grey. The mast is red. It is tall. The deck is wet."
     one, two = Example("1", "Mast?", context, spans=((30, 33),)), Example("2", "Both?", context, spans=((30, 37),))
-    copy, unanswerable = replace(one, context=context.replace("wet", "damp")), Example("3", "Sail?", context, ())
-    assert make_pool([one, two, copy, unanswerable]) == [
+    copy, unanswerable = replace(one, id="1~aug-synonym-0-1", context=context.replace("wet", "damp")), Example("3", "Sail?", context, ())
+    assert [each[:4] for each in make_pool([one, two, copy, unanswerable])] == [
         ("Mast?", "The mast is red.", 12, 15),
         ("Both?", "The mast is red. It is tall.", 12, 19),
     ]
@@ -276,3 +276,13 @@ def test_a_search_looks_at_a_bounded_part_of_a_large_pool(demonstrating):
     found = list(Retriever(pool, demonstrating.tokenize).similar(Example("0", "what mast", "grey")))
     assert found[0] == POOL[0]
     assert len(found) <= MOST_PER_TOKEN + 1
+
+
+def test_an_augmented_copy_is_not_shown_a_sibling_whose_sentence_it_reworded():
+    first = Example("1", "what is red ?", "The plum is red. The mast is blue.", ("plum",), ((4, 8),))
+    sibling = Example("2", "what is blue ?", first.context, ("mast",), ((21, 25),))
+    copy = Example("1~aug-swap-0-1", first.question, "The plum is red. The is mast blue.", ("plum",), ((4, 8),))
+    stranger = Example("3", "what is green ?", "the saw is green .", ("saw",), ((4, 7),))
+    pool = make_pool([first, sibling, stranger, copy])
+    retriever = Retriever(pool, lambda texts: [[len(word) for word in text.split()] for text in texts])
+    assert [each.question for each in retriever.similar(copy)] == [stranger.question]

@@ -76,7 +76,7 @@ def test_a_two_node_job_resumes_after_preemption_and_after_its_time_limit(slurm,
     script.write_text(INTERRUPTED_TRAINER)
     log.touch()
     argv = flags(**job, mixed_precision="no", output_dir=tmp_path / "two nodes")
-    submit = ["sbatch", "--parsable", "--nodes=2", f"--output={log}", "slurm/job.sh", script, *argv]
+    submit = ["sbatch", "--parsable", "--nodes=2", "--array=5", f"--output={log}", "slurm/job.sh", script, *argv]
     number = slurm(*submit, PYTHONPATH=f"{REPO}:{REPO / 'tests'}")
 
     def is_over():
