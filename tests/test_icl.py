@@ -254,7 +254,10 @@ def test_a_demonstration_that_does_not_fit_gives_way_to_the_next(mlm):
 def test_the_pool_holds_each_answers_sentences_once():
     context = "The hull is grey. The mast is red. It is tall. The deck is wet."
     one, two = Example("1", "Mast?", context, spans=((30, 33),)), Example("2", "Both?", context, spans=((30, 37),))
-    copy, unanswerable = replace(one, id="1~aug-synonym-0-1", context=context.replace("wet", "damp")), Example("3", "Sail?", context, ())
+    copy, unanswerable = (
+        replace(one, id="1~aug-synonym-0-1", context=context.replace("wet", "damp")),
+        Example("3", "Sail?", context, ()),
+    )
     assert [each[:4] for each in make_pool([one, two, copy, unanswerable])] == [
         ("Mast?", "The mast is red.", 12, 15),
         ("Both?", "The mast is red. It is tall.", 12, 19),
