@@ -44,7 +44,7 @@ class Options:
     """head: linear, on the frozen layers. classifier: the first report's."""
     threshold: float = 0.95
     """The gate's confidence under which the generalist answers."""
-    routing: Literal["threshold", "top1", "soft"] = "threshold"
+    routing: Literal["guarded", "threshold", "top1", "soft"] = "guarded"
     """Who answers the dev questions."""
     max_answer_words: int | None = None
     """Limit the dev answers to this many words."""

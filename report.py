@@ -2,6 +2,7 @@
 
     python report.py --result_dirs runs/routed runs/blended --output_dir runs/report   # beside the reports' figures
     python report.py --result_dirs runs/sample --output_dir runs/sample                # a run of adapt.py
+    python report.py --result_dirs runs/seed-0 runs/seed-1 --seeds --baseline runs/untuned --output_dir runs/report
 
 The page is one file that needs no network. It quotes some of your questions and contexts.
 """
@@ -14,8 +15,9 @@ from pathlib import Path
 from qa_utils import reported
 from qa_utils.cli import UserError, parse, report, run
 from qa_utils.files import atomic_path
+from qa_utils.intervals import Marks, mean_of_seeds
 from qa_utils.reported import ABSENT
-from qa_utils.results import BINS, KINDS, Folder, Result, Score, read_folder
+from qa_utils.results import BINS, KINDS, Folder, Result, Score, read_folder, read_marks
 
 NOT_RUN = "not run"
 UNTUNED = {"untuned": ("Untuned model, our decoder", ABSENT, ABSENT)}
@@ -37,6 +39,10 @@ class Options:
     """Output folders of a reproduction chain, of adapt.py or of run_moe.py."""
     output_dir: Path
     """Where report.md and report.html go."""
+    baseline: Path | None = None
+    """An output folder of run_moe.py. Each result is also given as its gain over this one, question by question."""
+    seeds: bool = False
+    """The folders are seeds of one job: also give their mean and standard deviation."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,9 @@ class Table:
     rows: list[list[str]]
     notes: Sequence[str] = ()
     label_columns: int = 1  # the others hold figures
+
+
+Section = tuple[Folder, Sequence[str], list[Table]]  # with its notes and tables
 
 
 def beside(*columns: str) -> list[str]:
@@ -135,13 +144,55 @@ def plain_table(results: dict[str, Result]) -> Table:
     return Table("Scores by domain", ["Results", "Domain", "Questions", "EM", "F1"], rows, notes, label_columns=2)
 
 
-def section(folder: Folder) -> tuple[Folder, Sequence[str], list[Table]]:
+def interval_table(title: str, results: dict[str, Marks], sign: str = "") -> list[Table]:
+    rows = []
+    for name, whole in results.items():
+        domains = whole.by_domain()
+        for domain, marks in [*domains.items(), *[("all", whole)] * (len(domains) > 1)]:
+            cells, interval = [f"{mean:{sign}.2f}" for mean in marks.values.mean(0)], marks.interval()
+            for at, (low, high) in enumerate([] if interval is None else interval):
+                cells[at] += f" ({low:{sign}.1f} to {high:{sign}.1f})"
+            rows.append([name, domain, f"{len(marks.questions):,}", *cells])
+    note = "In brackets, 95% bootstrap intervals over contexts. They are too narrow for a domain with few contexts."
+    return [Table(title, ["Results", "Domain", "Questions", "EM", "F1"], rows, [note], label_columns=2)] if rows else []
+
+
+def uncertainty(results: dict[str, Marks], baseline: Marks | None) -> list[Table]:
+    gains = {name: marks.gain_over(baseline) for name, marks in results.items() if baseline}
+    paired = {name: gain for name, gain in gains.items() if gain.questions}
+    return interval_table("Intervals", results) + interval_table("Paired gains over the baseline", paired, "+")
+
+
+def marks_of(folder: Folder) -> dict[str, Marks]:
+    return {name: result.marks for name, result in folder.results.items() if result.marks}
+
+
+def section(folder: Folder, baseline: Marks | None) -> Section:
     tables, used = comparisons(folder)
     others = {name: result for name, result in folder.results.items() if name not in used}
-    return folder, COMPARISON_NOTES if tables else (), [*tables, *([plain_table(others)] if others else [])]
+    more = [*([plain_table(others)] if others else []), *uncertainty(marks_of(folder), baseline)]
+    return folder, COMPARISON_NOTES if tables else (), tables + more
 
 
-def markdown(sections: Sequence[tuple[Folder, Sequence[str], list[Table]]]) -> Iterator[str]:
+def seeds_section(folders: list[Folder], baseline: Marks | None) -> Section:
+    if len(folders) < 2:
+        raise UserError("--seeds needs at least two --result_dirs")
+    seeds = [marks_of(folder) for folder in folders]
+    if all(len(seed) == 1 for seed in seeds):  # output folders of run_moe.py, whose results bear the folders' names
+        seeds = [{"results": marks} for seed in seeds for marks in seed.values()]
+    means, rows = {}, []
+    for name in dict.fromkeys(name for seed in seeds for name in seed):
+        summary = mean_of_seeds([seed[name] for seed in seeds]) if all(name in seed for seed in seeds) else None
+        if summary is None:
+            raise UserError(f"--seeds: the folders do not all have {name}, with scores for the same questions")
+        means[name], spreads = summary
+        pairs = zip(means[name].values.mean(0), spreads, strict=True)
+        rows.append([name, *(f"{mean:.2f} ± {spread:.2f}" for mean, spread in pairs)])
+    table = Table("Mean and standard deviation", ["Results", "EM", "F1"], rows)
+    return Folder(f"Mean of {len(folders)} seeds", {}, {}, {}), (), [table, *uncertainty(means, baseline)]
+
+
+def markdown(sections: Sequence[Section]) -> Iterator[str]:
     def text(words: str) -> str:
         return MARKUP.sub(r"\\\g<0>", " ".join(words.split()))
 
@@ -161,7 +212,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
     if not options.result_dirs:
         raise UserError("--result_dirs needs at least one folder")
-    sections = [section(read_folder(path)) for path in dict.fromkeys(options.result_dirs)]
+    folders, baseline = [read_folder(path) for path in dict.fromkeys(options.result_dirs)], None
+    if options.baseline:
+        path = options.baseline / "scores.jsonl"
+        if not path.is_file() or not (baseline := read_marks(path)):
+            raise UserError(f"--baseline {options.baseline}: expected run_moe.py's output for labelled questions")
+        if not any(marks.gain_over(baseline).questions for folder in folders for marks in marks_of(folder).values()):
+            raise UserError(f"--baseline {options.baseline} shares no question with the results")
+    sections = [seeds_section(folders, baseline)] if options.seeds else []
+    sections += [section(folder, baseline) for folder in folders]
 
     from jinja2 import Environment, PackageLoader, StrictUndefined
 

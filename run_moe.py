@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import UserError, parse, report, run
 from qa_utils.examples import Example
-from qa_utils.files import atomic_path, write_json, write_jsonl
+from qa_utils.files import atomic_path, digest, write_json, write_jsonl
 from qa_utils.options import DEFAULT_RUN, AnswerOptions, ExpertOptions, WindowOptions
 from qa_utils.reading import read_examples
 from qa_utils.scoring import score_answer, score_routes
@@ -30,7 +30,7 @@ from qa_utils.splits import DataOptions, domain_of, load_split, pool, subset
 if TYPE_CHECKING:
     from qa_utils.mixture import Answer
 
-OUTPUTS = ("predictions.json", "answers.jsonl", "submission.csv", "all_results.json", "mistakes.jsonl")
+OUTPUTS = ("predictions.json", "answers.jsonl", "submission.csv", "all_results.json", "mistakes.jsonl", "scores.jsonl")
 SHOWN_ANSWERS = 5
 EXCERPT = 150  # characters on each side of a span
 
@@ -80,6 +80,7 @@ def score(
     examples: list[Example], answers: list["Answer"], gate_domains: Sequence[str], scratch: str
 ) -> dict[str, Any]:
     """Overall, per domain and for the gate, over the questions that have gold answers."""
+    from qa_utils.calibration import score_quality
     from qa_utils.squad_metric import SquadMetric
 
     metric = SquadMetric(keep_in_memory=True, cache_dir=scratch)
@@ -95,11 +96,23 @@ def score(
         for domain in dict.fromkeys(example.domain for example, _ in labelled)
     }
     results["answered_by"] = dict(Counter(answer.expert for _, answer in labelled))
-    routes = [(a.domain, example.domain) for example, a in labelled if a.domain and example.domain in gate_domains]
-    if routes:
-        predicted, true = zip(*routes, strict=True)
-        results["gate"] = score_routes(predicted, true, gate_domains)
+    exact = [score_answer(answer.answer, example.answers or ())[0] for example, answer in labelled]
+    results["score"] = score_quality([answer.score for _, answer in labelled], exact)
+    if known := [(str(e.domain), a) for e, a in labelled if a.nearest_domain and e.domain in gate_domains]:
+        true, nearest = [domain for domain, _ in known], [str(answer.nearest_domain) for _, answer in known]
+        verdicts = ["unknown" if not a.domain else "own" if a.domain == domain else "wrong" for domain, a in known]
+        shares = {kind: 100 * verdicts.count(kind) / len(known) for kind in ("own", "wrong", "unknown")}
+        results["gate"] = score_routes(nearest, true, gate_domains) | {"verdicts": shares}
     return results
+
+
+def question_scores(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[str, Any]]:
+    """What intervals and paired comparisons need of each labelled question."""
+    for example, answer in zip(examples, answers, strict=True):
+        if example.answers is not None:
+            exact, f1 = score_answer(answer.answer, example.answers)
+            record = {"id": example.id, "domain": example.domain, "context": digest([example.context])[:16]}
+            yield record | {"exact_match": exact, "f1": f1, "score": answer.score}
 
 
 def mistakes(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[str, Any]]:
@@ -133,7 +146,11 @@ def check_output_folder(folder: Path, examples: list[Example]) -> None:
 def write_outputs(
     folder: Path, examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None
 ) -> None:
-    for name in ("all_results.json", "mistakes.jsonl"):  # an earlier run's must not pass for these answers'
+    for name in (
+        "all_results.json",
+        "mistakes.jsonl",
+        "scores.jsonl",
+    ):  # an earlier run's must not pass for these answers'
         (folder / name).unlink(missing_ok=True)
     write_json(folder / "predictions.json", {answer.id: answer.answer for answer in answers})
     write_jsonl(folder / "answers.jsonl", map(asdict, answers))
@@ -141,6 +158,7 @@ def write_outputs(
         csv.writer(file).writerows([("Id", "Predicted"), *sorted((answer.id, answer.answer) for answer in answers)])
     if results:
         write_jsonl(folder / "mistakes.jsonl", mistakes(examples, answers))
+        write_jsonl(folder / "scores.jsonl", question_scores(examples, answers))
         write_json(folder / "all_results.json", results)
 
 
@@ -155,7 +173,9 @@ def show(examples: list[Example], answers: list["Answer"], results: dict[str, An
         for name, row in [*results["per_domain"].items(), ("all", results)]:
             print(f"{name:24}{row['questions']:10}{row['exact_match']:8.2f}{row['f1']:8.2f}")
         if "gate" in results:
-            print(f"The gate named the right domain for {results['gate']['accuracy']:.2f}% of the questions")
+            print(f"The gate's likeliest domain was right for {results['gate']['accuracy']:.2f}% of the questions")
+    if unknown := sum(bool(answer.nearest_domain) and not answer.domain for answer in answers):
+        print(f"{unknown:,} of the {len(answers):,} questions resembled none of the gate's domains")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

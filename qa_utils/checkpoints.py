@@ -32,6 +32,7 @@ class Settings:
     domains: list[str] = field(default_factory=list)
     max_answer_length: int = 30
     null_threshold: float | None = None  # None: never taught to abstain
+    calibration: list[float] | None = None  # None: scores are softmax probabilities
     gate_threshold: float | None = None
     gate_layers: int | None = None  # how deep in the encoder a gate's head reads
     prompt: dict[str, Any] | None = None

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from qa_utils.scoring import answer_words
 from qa_utils.windows import Question
+
+RIVALS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,18 @@ def best_spans(question: Question, scores: np.ndarray, count: int) -> list[Span]
             text = text.strip()
             spans.setdefault(text, Span(text, start, start + len(text), float(np.exp(flat[index] - best) / total)))
     return list(spans.values())
+
+
+def text_probability(question: Question, scores: np.ndarray, best: Span) -> float:
+    """The probability of all spans that would be scored as the same answer as the best one."""
+    flat, words = scores.ravel(), answer_words(best.answer)
+    top = np.argpartition(-flat, min(RIVALS, flat.size) - 1)[:RIVALS]
+    shares = np.exp(flat[top] - flat[top].max())
+    top, shares = top[shares > 1e-3], shares[shares > 1e-3]
+    firsts, extras = np.divmod(top, scores.shape[1])
+    edges = zip(question.offsets[firsts, 0].tolist(), question.offsets[firsts + extras, 1].tolist(), strict=True)
+    same = [answer_words(question.example.context[start:end]) == words for start, end in edges]
+    return best.score * max(float(shares[same].sum()), 1)
 
 
 def null_margin(logits: Sequence[np.ndarray], scores: np.ndarray) -> float:

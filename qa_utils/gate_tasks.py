@@ -14,10 +14,11 @@ from torch.nn import functional
 from qa_utils.checkpoints import Checkpoint
 from qa_utils.cli import UserError
 from qa_utils.files import cache_dir
-from qa_utils.gates import POOLED_PARTS, GateHead, window_rows
+from qa_utils.gates import GateHead, Verdict, window_rows
 from qa_utils.losses import question_loss
 from qa_utils.mixture import Mixture, expert_logits
 from qa_utils.network import Network, Top, for_inference
+from qa_utils.novelty import MOST_QUESTIONS, POOLED_PARTS, Extent, fit_extent
 from qa_utils.packing import Batch
 from qa_utils.runtime import map_in_parallel
 from qa_utils.scoring import score_answers, score_routes
@@ -62,6 +63,7 @@ def head_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, windo
         features[item] = row
     dev_features = _dev_rows(encoder, windower, data)
     head = _starting_head(checkpoint, features)
+    head.extents = _extents(features, data, domains)
 
     def losses(model: nn.Module, items: Sequence[int]) -> Tensor:
         logits = model(features[list(items)].to(device))
@@ -109,7 +111,7 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
         def decode(indices: Sequence[int]) -> list[str]:
             questions = windower([data.dev[index] for index in indices])
             return [
-                blend.decode(question, dev[index][1], dict(zip(names, weights[index], strict=True)), {}).answer
+                blend.decode(question, dev[index][1], dict(zip(names, weights[index], strict=True)), Verdict()).answer
                 for index, question in zip(indices, questions, strict=True)
             ]
 
@@ -119,6 +121,22 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
     blended_weights = [fingerprint(part) for expert in experts for part in expert.network.modules()]
     identity = data.identity | {"experts' weights": blended_weights, "starting head": fingerprint(head)}
     return Task(head, data.sizes, losses, evaluate, "f1", _saver(checkpoint, head), identity)
+
+
+def _extents(features: Tensor, data: TrainingSet, domains: list[str]) -> dict[int, Extent]:
+    # An augmented copy lies beside its original, and would make the domain look tighter than it is.
+    originals = {
+        at: [item for item, name in enumerate(data.domains) if name == domain and data.contexts[item] is not None]
+        for at, domain in enumerate(domains)
+    }
+    chosen = {at: items[:: len(items) // MOST_QUESTIONS + 1] for at, items in originals.items() if items}
+    means = {at: features[items].mean(0) for at, items in chosen.items()}
+    extents = {}
+    for at, items in chosen.items():
+        others = [mean for other, mean in means.items() if other != at]
+        if extent := fit_extent(features[items], [data.contexts[item] or 0 for item in items], others):
+            extents[at] = extent
+    return extents
 
 
 def _rows(network: Network, windows: Sequence[Window]) -> list[Tensor]:

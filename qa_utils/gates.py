@@ -1,7 +1,7 @@
 """A gate gives each question a probability for each expert, from the question's first window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,12 +13,12 @@ from transformers.utils import cached_file
 from qa_utils.checkpoints import Checkpoint, Settings
 from qa_utils.cli import UserError
 from qa_utils.network import Network
+from qa_utils.novelty import Extent, is_inside
 from qa_utils.packing import Batch, batches
 from qa_utils.windows import Window, Windower
 
 HEAD_FILE = "gate_head.safetensors"
 MLP_WIDTH = 64
-POOLED_PARTS = 3
 
 
 class Pooling(nn.Module):
@@ -43,6 +43,7 @@ class GateHead(nn.Module):
         for parameter in output.parameters():
             nn.init.zeros_(parameter)  # start from equal weights
         self.steps = nn.Sequential(*hidden, output)
+        self.extents: dict[int, Extent] = {}  # by the domain's number; a domain without one takes any question
 
     def standardize_on(self, features: Tensor) -> None:
         self.mean.copy_(features.mean(0))
@@ -52,13 +53,17 @@ class GateHead(nn.Module):
         return self.steps(((features - self.mean) / self.scale).to(next(self.parameters()).dtype)).float()
 
     def save(self, folder: Path) -> None:
-        save_file(self.state_dict(), folder / HEAD_FILE)
+        extents = {f"extent.{at}.{key}": value for at, each in self.extents.items() for key, value in each.items()}
+        save_file({key: value.contiguous() for key, value in (self.state_dict() | extents).items()}, folder / HEAD_FILE)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "GateHead":
         try:
             weights = load_file(cached_file(checkpoint.name, HEAD_FILE))
             head = cls(checkpoint.stored.kind, len(weights["mean"]), len(checkpoint.stored.domains))
+            for key in [key for key in weights if key.startswith("extent.")]:
+                _, domain, name = key.split(".")
+                head.extents.setdefault(int(domain), {})[name] = weights.pop(key)
             head.load_state_dict(weights)
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise UserError(f"the gate {checkpoint.name} is broken: cannot load {HEAD_FILE}: {error}") from error
@@ -74,6 +79,16 @@ def window_rows(network: Network, windows: Sequence[Window]) -> Tensor:
     return torch.stack([rows[window] for window in windows])
 
 
+@dataclass(frozen=True)
+class Verdict:
+    probabilities: dict[str, float] = field(default_factory=dict)
+    is_familiar: bool = True  # whether the question resembles those of the likeliest domain
+
+    @property
+    def likeliest(self) -> str:
+        return max(self.probabilities, key=self.probabilities.__getitem__)
+
+
 @dataclass
 class Gate:
     network: Network  # gives pooled features for `head` or, without one, a whole classifier's logits
@@ -81,7 +96,14 @@ class Gate:
     windower: Windower
     settings: Settings
 
-    def probabilities(self, first_windows: Sequence[Window]) -> list[dict[str, float]]:
+    def verdicts(self, first_windows: Sequence[Window]) -> list[Verdict]:
         rows = window_rows(self.network, first_windows)
         logits = self.head(rows) if self.head else rows
-        return [dict(zip(self.settings.domains, row, strict=True)) for row in logits.softmax(1).tolist()]
+        familiar = torch.ones(len(rows), dtype=torch.bool)
+        for domain, extent in self.head.extents.items() if self.head else ():
+            chosen = logits.argmax(1) == domain
+            familiar[chosen] = is_inside(extent, rows[chosen])
+        return [
+            Verdict(dict(zip(self.settings.domains, row, strict=True)), is_familiar)
+            for row, is_familiar in zip(logits.softmax(1).tolist(), familiar.tolist(), strict=True)
+        ]

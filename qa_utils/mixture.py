@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 import torch
 
+from qa_utils.calibration import UNCALIBRATED, evidence, sigmoid
 from qa_utils.checkpoints import Settings
 from qa_utils.cli import UserError
-from qa_utils.decoding import Span, best_spans, null_margin, span_scores
+from qa_utils.decoding import Span, best_spans, null_margin, span_scores, text_probability
 from qa_utils.examples import Example
-from qa_utils.gates import Gate
+from qa_utils.gates import Gate, Verdict
 from qa_utils.network import Network
 from qa_utils.options import GENERALIST, AnswerOptions
 from qa_utils.packing import batches, pack_tokens
@@ -36,10 +37,12 @@ class Answer:
     answer: str
     start: int
     end: int
-    score: float
+    score: float  # the probability that the answer is exact
     expert: str  # who answered; in a blend, who weighed most
-    domain: str | None  # the gate's verdict
+    domain: str | None  # the gate's verdict; None if it recognises no domain
+    nearest_domain: str | None  # the likeliest, recognised or not
     gate_confidence: float | None
+    logit: float | None  # the best span's start + end logit
     null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
     n_best: list[Span]
 
@@ -71,7 +74,7 @@ class Mixture:
     def _default_routing(self) -> str:
         if self.gate is None:
             return "uniform" if len(self.experts) == 1 else "top1"
-        return "mlp" if self.gate.settings.kind == "mlp" else "threshold" if GENERALIST in self.experts else "top1"
+        return "mlp" if self.gate.settings.kind == "mlp" else "guarded" if GENERALIST in self.experts else "top1"
 
     def _check_gate(self) -> None:
         if self.gate is None:
@@ -90,8 +93,8 @@ class Mixture:
                 f"the gate chooses between {', '.join(self.gate.settings.domains)}, but the experts are "
                 f"{', '.join(names) or 'missing'}; train the missing experts, or the gate again"
             )
-        if self.routing == "threshold" and GENERALIST not in self.experts:
-            raise UserError("--routing threshold needs a generalist; name one, or use --routing top1")
+        if self.routing in ("guarded", "threshold") and GENERALIST not in self.experts:
+            raise UserError(f"--routing {self.routing} needs a generalist; name one, or use --routing top1")
 
     def _check_blend(self) -> None:
         blended = [item for item in self.experts.items() if self.routing != "soft" or item[0] != GENERALIST]
@@ -111,9 +114,9 @@ class Mixture:
 
     def _answer_chunk(self, examples: Sequence[Example]) -> list[Answer]:
         windowed = cache(lambda windower: windower(examples))
-        verdicts: list[dict[str, float]] = [{} for _ in examples]
+        verdicts = [Verdict()] * len(examples)
         if self.gate and self.routing != "uniform":
-            verdicts = self.gate.probabilities([question.windows[0] for question in windowed(self.gate.windower)])
+            verdicts = self.gate.verdicts([question.windows[0] for question in windowed(self.gate.windower)])
         weights = [self._weights(verdict) for verdict in verdicts]
         routes = defaultdict(list)
         for index, route in enumerate(weights):
@@ -129,14 +132,16 @@ class Mixture:
                 answers[index] = self.decode(questions[index], own, weights[index], verdicts[index])
         return [answers[index] for index in range(len(examples))]
 
-    def _weights(self, verdict: dict[str, float]) -> dict[str, float]:
+    def _weights(self, verdict: Verdict) -> dict[str, float]:
         if self.gate is None or self.routing == "uniform":
             return dict.fromkeys(self.experts, 1 / len(self.experts))
         if self.routing in BLENDS:
-            return verdict
-        domain = max(verdict, key=verdict.__getitem__)
+            return verdict.probabilities
+        if self.routing == "guarded" and not verdict.is_familiar:
+            return {GENERALIST: 1.0}
+        domain = verdict.likeliest
         threshold = self.gate.settings.gate_threshold if self.options.threshold is None else self.options.threshold
-        unsure = self.routing == "threshold" and verdict[domain] < (threshold or 0)
+        unsure = self.routing != "top1" and verdict.probabilities[domain] < (threshold or 0)
         return {GENERALIST if unsure and not self._was_added(domain) else domain: 1.0}
 
     def _was_added(self, domain: str) -> bool:
@@ -145,7 +150,7 @@ class Mixture:
         return bool(pooled) and domain not in pooled and all(name in self.experts for name in pooled)
 
     def decode(
-        self, question: Question, logits: list[np.ndarray], weights: dict[str, float], verdict: dict[str, float]
+        self, question: Question, logits: list[np.ndarray], weights: dict[str, float], verdict: Verdict
     ) -> Answer:
         options, leader = self.options, max(weights, key=weights.__getitem__)
         shares = np.array(list(weights.values()), np.float32)
@@ -158,7 +163,8 @@ class Mixture:
 
         blended, scores = blend(shares)
         n_best = best_spans(question, scores, options.n_best_size)
-        best, margin = next(iter(n_best), Span("", 0, 0, 0.0)), None
+        logit = float(scores.max()) if n_best else None
+        margin = excess = None
 
         # Only experts that were taught to abstain have a say in it, and only if they carry half of the weight.
         forced = options.null_score_diff_threshold
@@ -167,13 +173,20 @@ class Mixture:
         if n_best and voters.sum() >= 0.5:
             margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
             excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
-            if excess > 0:
-                best = Span("", 0, 0, float(1 / (1 + np.exp(-excess))))
-                n_best = [best, *n_best[: options.n_best_size - 1]]
+        if logit is not None:
+            seen = evidence(text_probability(question, scores, n_best[0]), logit, excess)
+            score = float(sigmoid(shares @ [each.calibration or UNCALIBRATED for each in settings] @ seen))
+            n_best = _led_by(score, n_best, abstains=excess is not None and excess > 0)[: options.n_best_size]
 
-        domain = max(verdict, key=verdict.__getitem__) if verdict and self.routing != "mlp" else None
-        confidence = max(verdict.values(), default=None)
-        identifier = question.example.id
-        return Answer(
-            identifier, best.answer, best.start, best.end, best.score, leader, domain, confidence, margin, n_best
-        )
+        best = next(iter(n_best), Span("", 0, 0, 0.0))
+        nearest = verdict.likeliest if verdict.probabilities and self.routing != "mlp" else None
+        gate = nearest if verdict.is_familiar else None, nearest, max(verdict.probabilities.values(), default=None)
+        span = best.answer, best.start, best.end, best.score
+        return Answer(question.example.id, *span, leader, *gate, logit, margin, n_best)
+
+
+def _led_by(score: float, spans: list[Span], abstains: bool) -> list[Span]:
+    """Give the answer its score. The other spans keep their ratios, stay under it, and share at most the rest."""
+    first, *others = [Span("", 0, 0, 0.0), *spans] if abstains else spans
+    scale = min((1 - score) / max(1 - first.score, 1e-6), score / spans[0].score)
+    return [replace(first, score=score), *(replace(span, score=span.score * scale) for span in others)]

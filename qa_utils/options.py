@@ -12,7 +12,7 @@ BARE_MODEL = "distilbert/distilbert-base-uncased"
 DEFAULT_RUN = Path("runs/default")
 GENERALIST = "generalist"
 Precision = Literal["no", "bf16", "fp16"]
-Routing = Literal["threshold", "top1", "soft", "uniform", "mlp"]
+Routing = Literal["guarded", "threshold", "top1", "soft", "uniform", "mlp"]
 
 
 def require(options: object, names: str, low: float, high: float = math.inf) -> None:
@@ -163,7 +163,7 @@ POOLED = Recipe(learning_rate=5e-5, epochs=3, batch_size=8)
 @dataclass(frozen=True)
 class AnswerOptions:
     routing: Routing | None = None
-    """Who answers. Default: threshold (top1 without a generalist), or mlp with an MLP gate."""
+    """Who answers. Default: guarded (top1 without a generalist), or mlp with an MLP gate."""
     threshold: float | None = None
     """The gate's confidence under which the generalist answers. Default: the gate's own, 0.95."""
     max_answer_length: int | None = None

@@ -1,4 +1,4 @@
-"""Read what run_moe.py and the trainers left in a folder, into summaries whose size the questions do not decide."""
+"""Read what run_moe.py and the trainers left in a folder, into summaries and each question's marks."""
 
 import json
 from collections import Counter, defaultdict
@@ -10,8 +10,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from qa_utils.calibration import reliability, score_quality
 from qa_utils.cli import UserError
 from qa_utils.files import digest
+from qa_utils.intervals import Marks
 from qa_utils.options import GENERALIST
 from qa_utils.scoring import answer_words
 
@@ -47,6 +51,9 @@ class Result:
 
     overall: Score | None = None
     per_domain: dict[str, Score] = field(default_factory=dict)
+    marks: Marks | None = None
+    reliability: list[tuple[float, float, int]] = field(default_factory=list)
+    quality: dict[str, float | None] = field(default_factory=dict)
     gate_accuracy: float | None = None
     confusion: dict[str, dict[str, int]] = field(default_factory=dict)
     confidences: Counter[int] = field(default_factory=Counter)  # questions in each bin
@@ -169,7 +176,26 @@ def read_result(folder: Path) -> Result:
     for_each_line(folder / "answers.jsonl", result.add_answer)
     if (folder / "mistakes.jsonl").exists():
         for_each_line(folder / "mistakes.jsonl", result.add_mistake)
+    if (folder / "scores.jsonl").exists() and (marks := read_marks(folder / "scores.jsonl")):
+        scores_and_exact = marks.scores.tolist(), (marks.values[:, 0] / 100).tolist()
+        result.marks = marks
+        result.reliability, result.quality = reliability(*scores_and_exact), score_quality(*scores_and_exact)
     return result
+
+
+def read_marks(path: Path) -> Marks | None:
+    questions, domains, figures = [], [], []
+
+    def add(row: Record) -> None:
+        questions.append((str(row["id"]), str(row["context"])))
+        domains.append(str(row["domain"]))
+        figures.append([float(row[key]) for key in ("exact_match", "f1", "score")])
+        if not all(0 <= figure <= 1 for figure in figures[-1]):
+            raise ValueError("its figures must lie between 0 and 1")
+
+    for_each_line(path, add)
+    table = np.array(figures)
+    return Marks(questions, np.array(domains), 100 * table[:, :2], table[:, 2]) if figures else None
 
 
 def read_training(folder: Path) -> Training:

@@ -7,18 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from qa_utils.calibration import evidence, fit_calibration
 from qa_utils.checkpoints import Checkpoint
 from qa_utils.losses import Items
-from qa_utils.mixture import Expert, Mixture
+from qa_utils.mixture import Answer, Expert, Mixture
 from qa_utils.network import Network, for_inference, make_top, make_trunk
 from qa_utils.options import GENERALIST
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
-from qa_utils.scoring import fit_null_threshold, score_answers
+from qa_utils.scoring import fit_null_threshold, score_answer, score_answers
 from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
 from qa_utils.trunk import fingerprint
@@ -28,6 +30,20 @@ from qa_utils.windows import Windower
 def answer_limit(longest: int) -> int:
     """Headroom over the longest training answer, since a hundred questions rarely hold a domain's longest."""
     return math.ceil(1.25 * longest) + 2
+
+
+def fit_on_dev(answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool) -> dict[str, Any]:
+    """The scores of uncalibrated answers that never abstain, with the threshold and the calibration that fit them."""
+    texts, fitted = [answer.answer for answer in answers], {}
+    excesses: Sequence[float | None] = [None] * len(answers)
+    if can_abstain:
+        margins = [answer.null_margin or 0.0 for answer in answers]
+        fitted["null_threshold"] = threshold = fit_null_threshold(texts, margins, golds)
+        texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
+        excesses = [margin - threshold for margin in margins]
+    rows = [evidence(each.score, each.logit or 0, excess) for each, excess in zip(answers, excesses, strict=True)]
+    exact = [score_answer(*pair)[0] for pair in zip(texts, golds, strict=True)]
+    return {**score_answers(texts, golds), **fitted, "calibration": fit_calibration(np.array(rows), np.array(exact))}
 
 
 def span_task(
@@ -55,19 +71,14 @@ def span_task(
     @torch.inference_mode()
     def evaluate() -> dict[str, Any]:
         network = Network(trunk, for_inference(copy.deepcopy(top), device, dtype), device)
-        # A threshold that is never reached leaves every best span, with its margin, for the fit below.
+        # A threshold that is never reached leaves every best span, with its margin, for the fit.
         expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
-        texts, golds = [answer.answer for answer in answers], [example.answers or () for example in data.dev]
-        if not data.has_unanswerable:
-            return score_answers(texts, golds)
-        margins = [answer.null_margin or 0.0 for answer in answers]
-        threshold = fit_null_threshold(texts, margins, golds)
-        texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
-        return {**score_answers(texts, golds), "null_threshold": threshold}
+        return fit_on_dev(answers, [example.answers or () for example in data.dev], data.has_unanswerable)
 
     def save(folder: Path, results: dict[str, Any]) -> None:
-        checkpoint.save(folder, replace(settings, null_threshold=results.get("null_threshold")))
+        fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}
+        checkpoint.save(folder, replace(settings, **fitted))  # type: ignore[arg-type]
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": loss.__name__}
     return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth})

@@ -1,5 +1,6 @@
 """Labelled training windows in memory-mapped Arrow files, cached by content and settings."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from accelerate import PartialState
 from datasets.arrow_writer import ArrowWriter
 from tqdm import tqdm
 
-from qa_utils.examples import Example
+from qa_utils.examples import COPY_MARK, Example
 from qa_utils.files import atomic_path, cache_dir, digest
 from qa_utils.labels import token_spans, training_windows
 from qa_utils.windows import Window, Windower, chunks
@@ -39,7 +40,9 @@ class TrainingSet:
         by_window: bool = False,
     ) -> None:
         self.dev: list[Example] = []
-        digests, parts, domains = [], [], []
+        self.domains: list[str] = []  # of each question
+        self.contexts: list[int | None] = []  # a checksum of each question's context; None for an augmented copy
+        digests, parts = [], []
         for train, dev in splits:
             self.dev += dev
             windower([replace(example, context="") for example in dev])  # refuse an overlong question before training
@@ -50,7 +53,8 @@ class TrainingSet:
             with PartialState().main_process_first(), PartialState().local_main_process_first():
                 if not path.exists():
                     _write(path, _rows(train, windower, max_windows, every_occurrence=not by_window))
-            domains += [str(example.domain) for example in train]
+            self.domains += [str(example.domain) for example in train]
+            self.contexts += [None if COPY_MARK in e.id else zlib.crc32(e.context.encode()) for e in train]
             parts.append(datasets.Dataset.from_file(str(path)))
         self.identity = {
             "training data": digest(digests),
@@ -60,7 +64,6 @@ class TrainingSet:
             "tokenizer": windower.tokenizer_key,
             "max_train_windows": max_windows,
         }
-        self.domains = domains  # of each question
         self.table = datasets.concatenate_datasets(parts).data
         lengths = pyarrow.compute.list_value_length(self.table.column("input_ids")).to_numpy()
         starts = (

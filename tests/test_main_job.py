@@ -61,7 +61,7 @@ def test_the_run_learns_routes_and_writes_every_output(tiny_run, tiny_data):
         assert list(csv.reader(file)) == [["Id", "Predicted"], *sorted([row["id"], row["answer"]] for row in rows)]
     for row in rows:
         assert records[row["id"]]["context"][row["start"] : row["end"]] == row["answer"] == row["n_best"][0]["answer"]
-        assert row["expert"] == (row["domain"] if row["gate_confidence"] >= 0.95 else "generalist")
+        assert row["expert"] == ((row["gate_confidence"] >= 0.95 and row["domain"]) or "generalist")
 
 
 def test_every_checkpoint_gives_the_same_logits_in_plain_transformers(tiny_run):
@@ -91,7 +91,7 @@ def test_top1_and_threshold_give_the_chosen_models_own_answers(tmp_path, tiny_ru
     ]:
         routed = answers(tmp_path, **run, **options)
         alone = answers(tmp_path, generalist=tiny_run / part, data_dir=tiny_data, domain="ships")
-        assert {(row["expert"], row["domain"]) for row in routed} == {(name, "ships")}
+        assert {(row["expert"], row["nearest_domain"]) for row in routed} == {(name, "ships")}
         assert [row["score"] for row in routed] == pytest.approx([row["score"] for row in alone], abs=1e-4)
 
 
@@ -99,14 +99,16 @@ def test_top1_and_threshold_give_the_chosen_models_own_answers(tmp_path, tiny_ru
 def test_blends_decode_the_weighted_average_of_logits(tiny_run, routing):
     model = load(tiny_run, routing=routing, mixed_precision="no", max_answer_length=1)
     (question,) = model.mixture.gate.windower([Example("0", QUESTION, CONTEXT)])
-    weights = {f"experts/{name}": p for name, p in model.mixture.gate.probabilities(question.windows)[0].items()}
+    weights = {
+        f"experts/{name}": p for name, p in model.mixture.gate.verdicts(question.windows)[0].probabilities.items()
+    }
     if routing == "uniform":
         weights = dict.fromkeys([*weights, "generalist"], 0.25)
     blended = sum(weight * stock_logits(tiny_run / part) for part, weight in weights.items())
-    expected = torch.tensor(blended[question.windows[0].context].sum(1)).softmax(0).sort(descending=True).values[:3]
-    assert [span.score for span in model.ask(QUESTION, CONTEXT).n_best[:3]] == pytest.approx(
-        expected.tolist(), rel=1e-3
-    )
+    first, second, third = np.sort(blended[question.windows[0].context].sum(1))[::-1][:3]
+    (answer,) = model.mixture.answer([question.example])
+    assert answer.logit == pytest.approx(first, abs=1e-3)
+    assert np.log(answer.n_best[1].score / answer.n_best[2].score) == pytest.approx(second - third, abs=1e-3)
 
 
 def test_experts_that_share_nothing_still_route(tmp_path, tiny_run, tiny_data):
