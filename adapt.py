@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.threshold,
         max_answer_words=options.max_answer_words,
         mixed_precision=training.mixed_precision,
+        torch_compile=training.torch_compile,
     )
     if options.model.run_dir and options.model.output_dir:
         raise UserError("--run_dir and --output_dir both name the run folder here; give one")

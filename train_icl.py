@@ -157,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     data = TrainingSet(splits, windower, options.objective.max_train_windows, by_window)
 
     loss = question_loss if not by_window else window_loss if readout.points else label_word_loss
-    task = span_task(accelerator, checkpoint, windower, readout, depth, data, loss, options.training.trunk_cache_gb)
+    task = span_task(accelerator, checkpoint, windower, readout, depth, data, loss, options.training)
     task.identity |= prompt | {"starting read-out": fingerprint(readout)}
 
     def save(folder: Path, results: dict[str, Any]) -> None:

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     data = TrainingSet(load_splits(options.data), windower, options.objective.max_train_windows, by_window)
 
     head, loss = SpanHead(model), window_loss if by_window else question_loss
-    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training.trunk_cache_gb)
+    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training)
     recipe = BARE_ENCODER if checkpoint.has_new_head else ONE_DOMAIN if is_expert else POOLED
     train(accelerator, task, recipe, options.training, output_dir)
 

@@ -82,7 +82,10 @@ def load_mixture(
         top = for_inference(make_top(checkpoint.model, head, depth, checkpoint.settings.gate_layers), device, dtype)
         is_icl = checkpoint.settings.kind == "icl"
         windower = PromptWindower.load(checkpoint) if is_icl else Windower(checkpoint.tokenizer, checkpoint.settings)
-        return Network(trunk, top, device), windowers.setdefault(windower.key, windower)
+        network = Network(trunk, top, device)
+        if options.torch_compile:
+            network.compile(dtype)
+        return network, windowers.setdefault(windower.key, windower)
 
     experts = {}
     for name, path in expert_paths.items():

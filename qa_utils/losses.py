@@ -32,17 +32,26 @@ def question_loss(logits: Tensor, batch: Batch, items: Items, can_abstain: bool)
     With `can_abstain`, "no answer" competes too, read as the decoder reads it.
     """
     starts = iter(batch.starts)
-    losses = []
+    contexts, spans, firsts = [], [], []
     for windows in items:
         placed = [(window, next(starts)) for window in windows]
-        context = np.concatenate([at + np.arange(len(window))[window.context] for window, at in placed])
-        spans = np.concatenate([at + np.array(window.answers, int).reshape(-1, 2) for window, at in placed])
-        candidates = logits[batch.tensor(context)]
-        correct = logits.gather(0, batch.tensor(spans)).sum(1)
-        if can_abstain:
-            firsts = logits[batch.tensor([at for _, at in placed])]
-            null = firsts[firsts.sum(1).argmin(keepdim=True)]
-            candidates = torch.cat([candidates, null])
-            correct = correct if len(spans) else null.sum(1)
-        losses.append((candidates.logsumexp(0).sum() - correct.logsumexp(0)) / 2)
-    return torch.stack(losses)
+        contexts.append(np.concatenate([at + np.arange(len(window))[window.context] for window, at in placed]))
+        spans.append(np.concatenate([at + np.array(window.answers, int).reshape(-1, 2) for window, at in placed]))
+        firsts.append(np.array([at for _, at in placed]))
+
+    def rows(positions: list[np.ndarray], fill: float) -> Tensor:
+        """(items, most positions, 2) logits, so that a GPU runs a few kernels for the batch, not for each item."""
+        table = np.full((len(positions), max(1, *map(len, positions)), 2), len(logits))
+        for row, own in zip(table, positions, strict=True):
+            row[: len(own)] = own if own.ndim == 2 else own[:, None]
+        padded = torch.cat([logits, logits.new_full((1, 2), fill)])
+        return padded.gather(0, batch.tensor(table).flatten(0, 1)).view(table.shape)
+
+    candidates, correct = rows(contexts, -torch.inf), rows(spans, -torch.inf).sum(2)
+    if can_abstain:
+        nulls = rows(firsts, torch.inf)
+        null = nulls.take_along_dim(nulls.sum(2, keepdim=True).argmin(1, keepdim=True), 1)
+        candidates = torch.cat([candidates, null], 1)
+        is_answerable = batch.tensor([[len(own)] for own in spans]).bool()
+        correct = torch.cat([correct, null.sum(2).masked_fill(is_answerable, -torch.inf)], 1)
+    return (candidates.logsumexp(1).sum(1) - correct.logsumexp(1)) / 2

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from qa_utils.checkpoints import first_position
 from qa_utils.cli import UserError
+from qa_utils.flash import encode_fixed, require_flash
 from qa_utils.packing import Batch, ByteDropout, packed_attention
 from qa_utils.trunk import Trunk, TrunkCache, fingerprint
 
@@ -88,14 +89,17 @@ class PackedLayers(nn.Module):
         if first:
             encoder = _view(encoder, "embeddings", _AlreadyEmbedded())
         self.encoder: Any = encoder if stop is None else _view(encoder, "final_norm", nn.Identity())
+        self.is_compiled = False
 
     def forward(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
         if hidden is None:
             inputs = {"input_ids": batch.input_ids[None], **_token_types(self.encoder, batch.token_type_ids[None])}
         else:
             inputs = {"inputs_embeds": hidden[None]}
-        positions = batch.position_ids[None] + first_position(self.encoder.config)
-        return self.encoder(**inputs, position_ids=positions, pack=batch).last_hidden_state.squeeze(0)
+        inputs["position_ids"] = batch.position_ids[None] + first_position(self.encoder.config)
+        if self.is_compiled:
+            return encode_fixed(self.encoder, inputs, batch.lengths)
+        return self.encoder(**inputs, pack=batch).last_hidden_state.squeeze(0)
 
 
 class PaddedModel(nn.Module):
@@ -162,6 +166,14 @@ class Network:
 
     def modules(self) -> list[nn.Module]:
         return [self.trunk.layers, self.top] if self.trunk else [self.top]
+
+    def compile(self, dtype: torch.dtype) -> None:
+        """Switch the packed layers to the kernels of flash.py. The plain path stays as it is."""
+        require_flash(self.device, dtype)
+        for part in self.modules():
+            for module in part.modules():
+                if isinstance(module, PackedLayers):
+                    module.is_compiled = True
 
 
 def make_top(model: PreTrainedModel, head: nn.Module | None, depth: int, stop: int | None = None) -> Top:

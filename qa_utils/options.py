@@ -121,6 +121,8 @@ class TrainingOptions:
     seed: int = 0
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+    torch_compile: bool = False
+    """Use FlashAttention, compilation and CUDA graphs. Compiling takes time, and it has not been tried on a GPU."""
     checkpointing_steps: int = 500
     """Save the state for a resume this often, and after each epoch."""
     trunk_cache_gb: float = 8.0
@@ -176,6 +178,8 @@ class AnswerOptions:
     """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, else never abstain."""
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+    torch_compile: bool = False
+    """Use FlashAttention, compilation and CUDA graphs. Compiling takes time, and it has not been tried on a GPU."""
 
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)

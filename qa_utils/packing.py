@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qa_utils.flash import FixedPack, attend_flash
 from qa_utils.windows import Window
 
 
@@ -25,7 +26,8 @@ class Batch:
         self._positions = np.concatenate([np.arange(length) for length in self.lengths])
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(np.asarray(values), dtype=torch.long).to(self.device)
+        on_host = torch.as_tensor(np.asarray(values), dtype=torch.long)
+        return on_host.to(self.device, non_blocking=self.device.type == "cuda")  # or the host waits for queued work
 
     @cached_property
     def input_ids(self) -> Tensor:
@@ -79,15 +81,17 @@ def packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    pack: Batch,
+    pack: Batch | FixedPack,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
-    attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if isinstance(pack, FixedPack):
+        return attend_flash(pack, query, key, value, scaling, dropout, sliding_window)[None], None
+    attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
     return attend(pack, query, key, value, scaling, dropout, sliding_window)[None], None
 
 

@@ -17,7 +17,7 @@ from qa_utils.checkpoints import Checkpoint
 from qa_utils.losses import Items
 from qa_utils.mixture import Answer, Expert, Mixture
 from qa_utils.network import Network, for_inference, make_top, make_trunk
-from qa_utils.options import GENERALIST
+from qa_utils.options import GENERALIST, TrainingOptions
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.scoring import fit_null_threshold, score_answer, score_answers
@@ -54,12 +54,14 @@ def span_task(
     depth: int,
     data: TrainingSet,
     loss: Callable[[Tensor, Batch, Items, bool], Tensor],
-    trunk_cache_gb: float,
+    options: TrainingOptions,
 ) -> Task:
     """Train `head` and all but the first `depth` layers of the checkpoint's model."""
     device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
-    trunk = make_trunk(checkpoint.model, depth, device, dtype, trunk_cache_gb)
+    trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
     top = make_top(checkpoint.model, head, depth)
+    if options.torch_compile:
+        Network(trunk, top, device).compile(dtype)
     limit = {"max_answer_length": answer_limit(data.longest_answer)} if data.longest_answer else {}
     settings = replace(checkpoint.settings, **limit)  # type: ignore[arg-type]
 

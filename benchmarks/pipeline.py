@@ -1,0 +1,52 @@
+"""Our reading, windowing and decoding, with fixed random logits in the model's place. benchmarks/speed.py runs it."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from qa_utils.checkpoints import Settings
+from qa_utils.cli import parse
+from qa_utils.files import write_json
+from qa_utils.mixture import Expert, Mixture
+from qa_utils.network import Network
+from qa_utils.options import GENERALIST
+from qa_utils.packing import Batch
+from qa_utils.splits import DataOptions, load_split
+from qa_utils.windows import Windower
+
+
+@dataclass(frozen=True)
+class Options:
+    model_name_or_path: str
+    data_dir: Path
+    output_dir: Path
+    max_seq_length: int = 384
+
+
+class Noise(torch.nn.Module):
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.logits = torch.from_numpy(np.random.default_rng(0).standard_normal((2, length), np.float32) * 3).T
+
+    def forward(self, batch: Batch, trunk_output: None) -> torch.Tensor:
+        return self.logits[batch.position_ids].expand(len(batch.input_ids), 2)  # the ids are made, as for a model
+
+
+def main() -> None:
+    options = parse(Options, None, __doc__)
+    settings = Settings(max_seq_length=options.max_seq_length, doc_stride=options.max_seq_length // 3)
+    windower = Windower(AutoTokenizer.from_pretrained(options.model_name_or_path), settings)
+    network = Network(None, Noise(options.max_seq_length), torch.device("cpu"))
+    examples = load_split(DataOptions(options.data_dir), "dev")
+    answers = Mixture({GENERALIST: Expert(network, windower, settings)}).answer(examples)
+    write_json(options.output_dir / "predictions.json", {answer.id: answer.answer for answer in answers})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,231 @@
+"""Time our scripts against the same mixture on plain and on tuned stock transformers.
+
+    python benchmarks/speed.py --data_dir data
+    python benchmarks/speed.py --data_dir data --work single --engines eager onnxruntime openvino
+
+Each figure is a whole process with empty caches. Start-up is the same job on one question of each domain, and the
+steady state is the rest. Run nothing else meanwhile.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Literal, get_args
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from qa_utils.cli import UserError, parse, report, run
+from qa_utils.files import write_jsonl
+from qa_utils.options import DEFAULT_MODEL
+from qa_utils.splits import DataOptions, load_splits, subset
+
+REPO = Path(__file__).parent.parent
+Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
+Command = list[object]
+STOCK_JOBS = {"adapt": "adapt", "routed": "route", "train": "train", "pipeline": "pipeline"}  # the others blend
+FOR_ONE_MODEL = ("onnxruntime", "openvino")
+
+
+@dataclass(frozen=True)
+class Options:
+    data_dir: Path
+    work: tuple[Work, ...] = get_args(Work)
+    model_name_or_path: str = DEFAULT_MODEL
+    """A DistilBERT."""
+    train_questions: int = 24
+    """Of each domain, in train and in dev, for the two training jobs."""
+    predict_questions: int = 128
+    """Of each domain."""
+    pipeline_questions: int = 50_000
+    """In all; the data is repeated as needed."""
+    repeats: int = 3
+    engines: tuple[Literal["eager", "compile", "onnxruntime", "openvino"], ...] = ("eager", "compile")
+    """A tuned contender for each. The last two need their packages and onnx, and run only the single model."""
+    batch_tokens: tuple[int, ...] = (512, 2048, 8192)
+    """The tuned contenders predict with whichever of these batch sizes is fastest."""
+    max_seq_length: int = 384
+    torch_compile: bool = False
+    """Pass this flag to our scripts."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    gigabytes: float
+    answers: dict[str, str]
+
+
+def timed(command: Command, output_dir: Path) -> Timing:
+    shutil.rmtree(output_dir, ignore_errors=True)
+    with TemporaryDirectory() as cache, Path(cache, "log").open("w+", encoding="utf-8") as log:
+        cold = {name: f"{cache}/{name}" for name in ("QA_ADAPT_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
+        words = [sys.executable, *map(str, command), "--output_dir", str(output_dir)]
+        began = time.perf_counter()
+        with subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | cold) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - began
+        if status:
+            log.seek(0)
+            raise UserError(f"{' '.join(words)} failed:\n{log.read()[-2000:]}")
+    answers = next((json.loads(path.read_bytes()) for path in output_dir.rglob("predictions.json")), {})
+    return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), answers)
+
+
+def matrix_ceiling() -> str:
+    """The speed of the model's largest matrix product, alone, at the precision that the contenders choose."""
+    import torch
+
+    from qa_utils.runtime import pick_dtype
+
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    dtype, rows, best = pick_dtype(None, device), 2048 if device.type == "cpu" else 65536, 0.0
+    tokens, weights = (torch.randn(size, 768, dtype=dtype, device=device) for size in (rows, 3072))
+    for _ in range(20):
+        began = time.perf_counter()
+        torch.nn.functional.linear(tokens, weights)[0, 0].item()
+        best = max(best, 2 * rows * 768 * 3072 / (time.perf_counter() - began))
+    return f"Matrix products reach {best / 1e9:,.0f} GFLOP/s on {device.type} in {dtype}."
+
+
+class Benchmark:
+    def __init__(self, options: Options, scratch: Path) -> None:
+        self.options, self.scratch = options, scratch
+        self.splits = sorted(load_splits(DataOptions(options.data_dir)), key=lambda split: str(split[0][0].domain))
+        self.window: Command = ["--max_seq_length", options.max_seq_length]
+        self.batch_tokens = options.batch_tokens[0]
+
+    def data(self, train: int, dev: int, repeat: bool = False) -> Path:
+        """A data folder with this many questions of each domain. Its ids are unique, whatever the source's."""
+        folder = self.scratch / f"data-{train}-{dev}-{repeat}"
+        for number, (train_examples, dev_examples) in enumerate(self.splits):
+            usable = [example for example in dev_examples if example.spans]
+            repeated = list(islice(cycle(train_examples + usable), dev))
+            chosen = {"train": subset(train_examples, train), "dev": repeated if repeat else subset(usable, dev)}
+            for split, examples in chosen.items():
+                records = (replace(each, id=f"{number}-{at}").to_record() for at, each in enumerate(examples))
+                write_jsonl(folder / split / f"domain{number}.jsonl", records)
+        return folder
+
+    def trained(self, contender: str) -> Path:
+        """A run folder to predict with: the last that was timed, else a brief one, since weights do not alter speed."""
+        folder = self.scratch / "adapt" / contender
+        if not folder.exists():
+            timed(self.command("adapt", contender, self.data(2, 1)), folder)
+        return folder
+
+    def members(self, work: str) -> list[Path]:
+        """The generalist and the experts. A blend has four, if need be the same ones again."""
+        generalist = self.trained("ours") / "generalist"
+        models = [generalist, *sorted(generalist.parent.glob("experts/*"))]
+        if work in ("single", "routed"):
+            return models[:1] if work == "single" else models
+        blended = [self.scratch / work / f"member{at}" for at in range(4)]
+        for at, (model, folder) in enumerate(zip(cycle(models), blended, strict=False)):
+            if not folder.exists():
+                nudge(model, folder, "embeddings.LayerNorm" if work == "separate_blend" else "qa_outputs", at)
+        return blended
+
+    def command(self, work: str, contender: str, data: Path) -> Command:
+        start = self.options.model_name_or_path
+        models: Sequence[object] = [start] if work in ("adapt", "train", "pipeline") else self.members(work)
+        if contender != "ours":
+            if work == "routed":
+                models = [self.trained("tuned eager") / "gate", *models]
+            tuned = ["--tuned", "--engine", contender.split()[-1], "--batch_tokens", self.batch_tokens]
+            job = ["--job", STOCK_JOBS.get(work, "blend"), "--models", *models, "--data_dir", data, *self.window]
+            return [REPO / "benchmarks/stock.py", *job, *(tuned if contender != "plain" else [])]
+        training: Command = ["--data_dir", data, "--model_name_or_path", start, *self.window]
+        answering: Command = [REPO / "run_moe.py", "--data_dir", data, "--max_answer_length", 30]
+        if self.options.torch_compile and work != "pipeline":
+            training, answering = [*training, "--torch_compile"], [*answering, "--torch_compile"]
+        match work:
+            case "adapt":
+                return [REPO / "adapt.py", *training, "--num_train_epochs", 3]
+            case "train":
+                flags = "--freeze_layers 0 --loss window --total_train_batch_size 16 --num_train_epochs 1"
+                return [REPO / "train_qa.py", *training, *flags.split()]
+            case "pipeline":
+                return [REPO / "benchmarks/pipeline.py", *training]
+            case "routed":
+                return [*answering, "--run_dir", self.trained("ours")]
+        experts = [f"expert{at}={model}" for at, model in enumerate(models[1:])]
+        return [*answering, "--routing", "uniform", "--generalist", models[0], "--experts", *experts]
+
+    def pick_batch_size(self) -> None:
+        seconds, data = {}, self.data(1, self.options.predict_questions)
+        for size in self.options.batch_tokens:
+            self.batch_tokens = size
+            seconds[size] = timed(self.command("single", "tuned eager", data), self.scratch / "out").seconds
+        self.batch_tokens = min(seconds, key=seconds.__getitem__)
+        print(f"The tuned contenders predict in batches of {self.batch_tokens:,} tokens.")
+
+    def measure(self, work: str) -> None:
+        options = self.options
+        sizes = {
+            "adapt": (options.train_questions, options.train_questions),
+            "train": (options.train_questions, 1),
+            "pipeline": (1, -(-options.pipeline_questions // len(self.splits))),
+        }.get(work, (1, options.predict_questions))
+        small, large = self.data(1, 1), self.data(*sizes, repeat=work == "pipeline")
+        engines = [engine for engine in options.engines if work == "single" or engine not in FOR_ONE_MODEL]
+        contenders = ["plain", *(f"tuned {engine}" for engine in engines if work != "pipeline"), "ours"]
+        runs: dict[str, list[tuple[Timing, Timing]]] = {contender: [] for contender in contenders}
+        for repeat in range(options.repeats):  # in turn, so that a slow spell of the machine falls on all
+            for contender in contenders:
+                report(f"{work}: {contender}, run {repeat + 1} of {options.repeats}")
+                folder = self.scratch / work / contender
+                start_up = timed(self.command(work, contender, small), folder)
+                runs[contender].append((start_up, timed(self.command(work, contender, large), folder)))
+        for line in rows(work, runs):
+            print(f"| {' | '.join(line)} |", flush=True)
+
+
+def nudge(model: Path, folder: Path, layer: str, steps: int) -> None:
+    """Copy a model with one bias a little changed, which ends all sharing from that layer up."""
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    weights = {name: value + 1e-5 * steps * name.endswith(f"{layer}.bias") for name, value in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def rows(work: str, runs: dict[str, list[tuple[Timing, Timing]]]) -> list[list[str]]:
+    def medians(contender: str) -> list[float]:
+        seconds = [(whole.seconds, start.seconds, whole.seconds - start.seconds) for start, whole in runs[contender]]
+        return [median(column) for column in zip(*seconds, strict=True)]
+
+    ours, reference, lines = medians("ours"), runs["plain"][0][1].answers, []
+    for contender, timings in runs.items():
+        seconds, answers = medians(contender), timings[0][1].answers
+        ratios = [f"{seconds[at] / ours[at]:.2f}x" if min(seconds[at], ours[at]) > 0 else "–" for at in (0, 2)]
+        same = sum(answers[key] == text for key, text in reference.items())
+        agreement = f"{same / len(reference):.1%}" if reference else "–"
+        memory = f"{max(whole.gigabytes for _, whole in timings):.2f}"
+        lines.append([work, contender, *(f"{each:.1f}" for each in seconds), *ratios, memory, agreement])
+    return lines
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(Options, argv, __doc__)
+    with TemporaryDirectory() as scratch:
+        benchmark = Benchmark(options, Path(scratch))
+        if len(options.batch_tokens) > 1:
+            benchmark.pick_batch_size()
+        print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak GB | as plain |")
+        print("|---" * 9 + "|")
+        for work in options.work:
+            benchmark.measure(work)
+    print(f"\n{matrix_ceiling()}")  # last, because a child's peak memory starts from its parent's
+
+
+if __name__ == "__main__":
+    run(main)

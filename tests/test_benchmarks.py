@@ -1,0 +1,48 @@
+"""The contenders of the speed benchmark do the same job."""
+
+import pytest
+from conftest import call, flags, read_json
+
+import run_moe
+from benchmarks import speed, stock
+
+
+def stock_answers(folder, data, job, models, **options):
+    stock.main(flags(job=job, models=models, data_dir=data, output_dir=folder, max_seq_length=64, **options))
+    return read_json(folder / "predictions.json")
+
+
+@pytest.mark.parametrize("options", [{}, {"tuned": True}])
+def test_stock_transformers_gives_our_answers(tmp_path, tiny_run, tiny_data, options):
+    models = [tiny_run / "generalist", tiny_run / "experts/fruit"]
+    blend = {"generalist": models[0], "experts": f"fruit={models[1]}", "routing": "uniform", "max_answer_length": 30}
+    call(run_moe, **blend, data_dir=tiny_data, output_dir=tmp_path / "ours")
+    ours = read_json(tmp_path / "ours/predictions.json")
+    assert stock_answers(tmp_path, tiny_data, "blend", models, **options) == ours
+
+
+@pytest.mark.parametrize("options", [{}, {"tuned": True}])
+def test_stock_adaptation_trains_every_model(tmp_path, tiny_run, tiny_data, options):
+    answers = stock_answers(tmp_path, tiny_data, "adapt", tiny_run / "generalist", **options)
+    trained = {path.parent.name: path.read_bytes() for path in tmp_path.rglob("model.safetensors")}
+    assert set(trained) == {"generalist", "fruit", "ships", "tools", "gate"}
+    assert len(set(trained.values())) == 5
+    ours = read_json(tiny_run / "results/predictions.json")
+    assert sum(answers[key] == text for key, text in ours.items()) >= 18
+
+
+def test_the_table_has_a_row_for_each_contender(tiny_model, tiny_data, capsys):
+    job = {"work": "pipeline", "pipeline_questions": 60, "repeats": 1, "batch_tokens": 512, "max_seq_length": 64}
+    speed.main(flags(data_dir=tiny_data, model_name_or_path=tiny_model, **job))
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if "pipeline" in line]
+    assert [row[1] for row in rows] == ["plain", "ours"]
+    assert float(rows[1][-1].rstrip("%")) > 90  # every window gets the same logits, so a few answers tie
+
+
+def test_ratios_come_from_medians():
+    def runs(*pairs):
+        return [(speed.Timing(start, 1, {}), speed.Timing(whole, 2, {"a": str(start)})) for start, whole in pairs]
+
+    plain, ours = speed.rows("single", {"plain": runs((2, 18), (2, 99), (2, 14)), "ours": runs((4, 6), (4, 6), (4, 6))})
+    assert plain == ["single", "plain", "18.0", "2.0", "16.0", "3.00x", "8.00x", "2.00", "100.0%"]
+    assert ours[-1] == "0.0%"
