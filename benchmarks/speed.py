@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from qa_utils.cli import UserError, parse, report, run
 from qa_utils.files import write_jsonl
 from qa_utils.options import DEFAULT_MODEL
-from qa_utils.splits import DataOptions, load_splits, subset
+from qa_utils.splits import DataOptions, load_split, load_splits, subset
 
 REPO = Path(__file__).parent.parent
 Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
@@ -80,8 +80,8 @@ def timed(command: Command, output_dir: Path) -> Timing:
     return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), answers)
 
 
-def matrix_ceiling() -> str:
-    """The speed of the model's largest matrix product, alone, at the precision that the contenders choose."""
+def matrix_ceiling() -> float:
+    """The FLOP/s of DistilBERT's largest matrix product, alone, at the precision that the contenders choose."""
     import torch
 
     from qa_utils.runtime import pick_dtype
@@ -93,7 +93,19 @@ def matrix_ceiling() -> str:
         began = time.perf_counter()
         torch.nn.functional.linear(tokens, weights)[0, 0].item()
         best = max(best, 2 * rows * 768 * 3072 / (time.perf_counter() - began))
-    return f"Matrix products reach {best / 1e9:,.0f} GFLOP/s on {device.type} in {dtype}."
+    return best
+
+
+def operations(model: Path, data: Path) -> int:
+    """The FLOP in the matrix products of one model's answers, attention included."""
+    from qa_utils import load
+
+    (expert,) = load(model).mixture.experts.values()
+    config = json.loads((model / "config.json").read_bytes())
+    lengths = [len(w) for question in expert.windower(load_split(DataOptions(data), "dev")) for w in question.windows]
+    return sum(
+        4 * config["n_layers"] * config["dim"] * n * (2 * config["dim"] + config["hidden_dim"] + n) for n in lengths
+    )
 
 
 class Benchmark:
@@ -168,7 +180,8 @@ class Benchmark:
         self.batch_tokens = min(seconds, key=seconds.__getitem__)
         print(f"The tuned contenders predict in batches of {self.batch_tokens:,} tokens.")
 
-    def measure(self, work: str) -> None:
+    def measure(self, work: str) -> float:
+        """Print a row for each contender, and return our steady seconds."""
         options = self.options
         sizes = {
             "adapt": (options.train_questions, options.train_questions),
@@ -187,6 +200,7 @@ class Benchmark:
                 runs[contender].append((start_up, timed(self.command(work, contender, large), folder)))
         for line in rows(work, runs):
             print(f"| {' | '.join(line)} |", flush=True)
+        return median(whole.seconds - start_up.seconds for start_up, whole in runs["ours"])
 
 
 def nudge(model: Path, folder: Path, layer: str, steps: int) -> None:
@@ -222,9 +236,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             benchmark.pick_batch_size()
         print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak GB | as plain |")
         print("|---" * 9 + "|")
-        for work in options.work:
-            benchmark.measure(work)
-    print(f"\n{matrix_ceiling()}")  # last, because a child's peak memory starts from its parent's
+        steady = {work: benchmark.measure(work) for work in options.work}
+        ceiling = matrix_ceiling()  # last, because a child's peak memory starts from its parent's
+        print(f"\nA matrix product alone reaches {ceiling / 1e9:,.0f} GFLOP/s.")
+        if steady.get("single", 0) > 0:
+            (model,) = benchmark.members("single")
+            large, small = (operations(model, benchmark.data(1, size)) for size in (options.predict_questions, 1))
+            print(f"Our single model reaches {(large - small) / steady['single'] / ceiling:.0%} of that.")
 
 
 if __name__ == "__main__":

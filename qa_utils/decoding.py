@@ -1,11 +1,11 @@
 """Logits to spans: the exact best over all windows of a question."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from qa_utils.scoring import answer_words
 from qa_utils.windows import Question
@@ -36,8 +36,8 @@ def span_scores(question: Question, logits: Sequence[np.ndarray], max_tokens: in
         np.maximum(rows, starts[:, None] + _ahead(ends, width, -np.inf), out=rows)
 
     starts, ends = question.offsets.T
-    blank = starts == ends
-    scores[blank[:, None] | _ahead(blank, width, True)] = -np.inf
+    if (blank := starts == ends).any():
+        scores[blank[:, None] | _ahead(blank, width, True)] = -np.inf
     if max_words:
         word_starts = [match.start() for match in re.finditer(r"\S+", question.example.context)]
         words = np.searchsorted(word_starts, ends - 1, side="right")  # the word that each token ends in
@@ -47,44 +47,51 @@ def span_scores(question: Question, logits: Sequence[np.ndarray], max_tokens: in
 
 def _ahead(values: np.ndarray, width: int, fill: float) -> np.ndarray:
     """Row i holds values i to i + width - 1."""
-    return sliding_window_view(np.concatenate([values, np.full(width - 1, fill, values.dtype)]), width)
+    padded = np.full(len(values) + width - 1, fill, values.dtype)
+    padded[: len(values)] = values
+    return np.ndarray((len(values), width), values.dtype, padded, strides=padded.strides * 2)
 
 
-def best_spans(question: Question, scores: np.ndarray, count: int) -> list[Span]:
-    """The best spans with distinct texts. A span's score is its softmax probability among all allowed spans."""
-    flat = scores.ravel()
+def _ranked(flat: np.ndarray) -> Iterator[int]:
+    """The allowed entries, best first. Sorting them all would cost more than the rest of decoding."""
+    done, size = 0, 2 * RIVALS
+    while done < flat.size:
+        floor = np.partition(flat, max(0, flat.size - size))[max(0, flat.size - size)]
+        top = np.flatnonzero(flat >= floor if floor > -np.inf else flat > floor)
+        yield from top[np.argsort(-flat[top], kind="stable")][done:].tolist()
+        done, size = len(top) if floor > -np.inf else flat.size, 8 * size
+
+
+def best_spans(question: Question, scores: np.ndarray, count: int) -> tuple[list[Span], float]:
+    """The best spans with distinct texts, each with its softmax probability among all allowed spans.
+
+    Also gives the probability of all the spans that would be scored as the same answer as the best one.
+    """
+    flat, context, width = scores.ravel(), question.example.context, scores.shape[1]
     best = flat.max(initial=-np.inf)
     if best == -np.inf:
-        return []
-    total = np.exp(flat - best).sum()
+        return [], 0.0
+    total = float(np.exp(flat - best).sum())
     spans: dict[str, Span] = {}
-    candidates = 0
-    # Sorting all spans would cost more than the rest of decoding, and repeated texts rarely force a second round.
-    while len(spans) < count and candidates < flat.size:
-        candidates = min(8 * max(candidates, count), flat.size)
-        top = np.argpartition(-flat, candidates - 1)[:candidates]
-        for index in top[np.lexsort((top, -flat[top]))].tolist():
-            if len(spans) == count or flat[index] == -np.inf:
-                return list(spans.values())
-            first, extra = divmod(index, scores.shape[1])
-            start, end = int(question.offsets[first, 0]), int(question.offsets[first + extra, 1])
-            text = question.example.context[start:end]
-            start += len(text) - len(text.lstrip())
-            text = text.strip()
-            spans.setdefault(text, Span(text, start, start + len(text), float(np.exp(flat[index] - best) / total)))
-    return list(spans.values())
-
-
-def text_probability(question: Question, scores: np.ndarray, best: Span) -> float:
-    """The probability of all spans that would be scored as the same answer as the best one."""
-    flat, words = scores.ravel(), answer_words(best.answer)
-    top = np.argpartition(-flat, min(RIVALS, flat.size) - 1)[:RIVALS]
-    shares = np.exp(flat[top] - flat[top].max())
-    top, shares = top[shares > 1e-3], shares[shares > 1e-3]
-    firsts, extras = np.divmod(top, scores.shape[1])
-    edges = zip(question.offsets[firsts, 0].tolist(), question.offsets[firsts + extras, 1].tolist(), strict=True)
-    same = [answer_words(question.example.context[start:end]) == words for start, end in edges]
-    return best.score * max(float(shares[same].sum()), 1)
+    words, same = None, 0.0
+    for rank, index in enumerate(_ranked(flat)):
+        share = math.exp(flat.item(index) - float(best))
+        is_rival = rank < RIVALS and share > 1e-3
+        if len(spans) == count and not is_rival:
+            break
+        first, extra = divmod(index, width)
+        start = question.offsets.item(first, 0)
+        text = context[start : question.offsets.item(first + extra, 1)]
+        start += len(text) - len(text.lstrip())
+        text = text.strip()
+        if len(spans) < count and text not in spans:
+            spans[text] = Span(text, start, start + len(text), share / total)
+        if words is None:
+            words, same = answer_words(text), share
+            hint = re.split(r"\W", text.lower().rpartition(" ")[2])[0]
+        elif is_rival and hint in text.lower() and answer_words(text) == words:  # the cheap test first
+            same += share
+    return list(spans.values()), same / total
 
 
 def null_margin(logits: Sequence[np.ndarray], scores: np.ndarray) -> float:

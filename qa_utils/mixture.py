@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from qa_utils.calibration import UNCALIBRATED, evidence, sigmoid
 from qa_utils.checkpoints import Settings
 from qa_utils.cli import UserError
-from qa_utils.decoding import Span, best_spans, null_margin, span_scores, text_probability
+from qa_utils.decoding import Span, best_spans, null_margin, span_scores
 from qa_utils.examples import Example
 from qa_utils.gates import Gate, Verdict
 from qa_utils.network import Network
@@ -162,7 +162,7 @@ class Mixture:
             return blended, span_scores(question, blended, limit, options.max_answer_words)
 
         blended, scores = blend(shares)
-        n_best = best_spans(question, scores, options.n_best_size)
+        n_best, probability = best_spans(question, scores, options.n_best_size)
         logit = float(scores.max()) if n_best else None
         margin = excess = None
 
@@ -174,7 +174,7 @@ class Mixture:
             margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
             excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
         if logit is not None:
-            seen = evidence(text_probability(question, scores, n_best[0]), logit, excess)
+            seen = evidence(probability, logit, excess)
             score = float(sigmoid(shares @ [each.calibration or UNCALIBRATED for each in settings] @ seen))
             n_best = _led_by(score, n_best, abstains=excess is not None and excess > 0)[: options.n_best_size]
 
@@ -189,4 +189,5 @@ def _led_by(score: float, spans: list[Span], abstains: bool) -> list[Span]:
     """Give the answer its score. The other spans keep their ratios, stay under it, and share at most the rest."""
     first, *others = [Span("", 0, 0, 0.0), *spans] if abstains else spans
     scale = min((1 - score) / max(1 - first.score, 1e-6), score / spans[0].score)
-    return [replace(first, score=score), *(replace(span, score=span.score * scale) for span in others)]
+    scored = [(first, score), *((span, span.score * scale) for span in others)]
+    return [Span(span.answer, span.start, span.end, new_score) for span, new_score in scored]

@@ -51,7 +51,7 @@ def brute_force(question, logits, max_tokens, max_words):
 def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed):
     question, rng = ask("".join(words)), np.random.default_rng(seed)
     logits = [rng.normal(size=(len(window), 2)).astype(np.float32) for window in question.windows]
-    spans = best_spans(question, span_scores(question, logits, max_tokens, max_words), count)
+    spans, _ = best_spans(question, span_scores(question, logits, max_tokens, max_words), count)
     expected = brute_force(question, logits, max_tokens, max_words)[:count]
     assert [(span.answer, span.start, span.end) for span in spans] == [row[:3] for row in expected]
     assert [span.score for span in spans] == pytest.approx([row[3] for row in expected], rel=1e-4)
@@ -64,7 +64,7 @@ def test_one_token_answers_at_both_ends_of_the_context(window, token, expected):
     for each, own in zip(question.windows, logits, strict=True):
         own[each.context] = 0
     logits[window][question.windows[window].context][token] = 5
-    (span,) = best_spans(question, span_scores(question, logits, 30, None), 1)
+    (span,), _ = best_spans(question, span_scores(question, logits, 30, None), 1)
     assert len(logits) > 2
     assert (span.start, span.end) == expected
 
