@@ -76,7 +76,7 @@ def timed(command: Command, output_dir: Path) -> Timing:
         if status:
             log.seek(0)
             raise UserError(f"{' '.join(words)} failed:\n{log.read()[-2000:]}")
-    answers = next((json.loads(path.read_bytes()) for path in output_dir.rglob("predictions.json")), {})
+    answers: dict[str, str] = next((json.loads(path.read_bytes()) for path in output_dir.rglob("predictions.json")), {})
     return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), answers)
 
 

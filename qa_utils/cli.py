@@ -1,5 +1,7 @@
 """Flags in, errors out. Imports nothing heavy, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +55,9 @@ def report(message: str) -> None:
 
 def run(main: Callable[[], object]) -> None:
     """Run a script's `main`, turning bad input and failed file operations into a one-line exit."""
+    # Otherwise the collector spends over a second on the objects that PyTorch and transformers make at import.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         main()
     except (UserError, OSError) as error:
