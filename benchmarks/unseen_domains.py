@@ -1,0 +1,44 @@
+"""Count a gate's verdicts on files of questions. It reads only first windows, so long documents cost little.
+
+python benchmarks/unseen_domains.py --run_dir runs/robustqa --data_dir DIR --files reviews.json DROP.jsonl
+"""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from qa_utils import load
+from qa_utils.cli import UserError, parse, run
+from qa_utils.reading import read_examples
+from qa_utils.splits import subset
+
+
+@dataclass(frozen=True)
+class Options:
+    run_dir: Path
+    data_dir: Path
+    files: tuple[str, ...]
+    """Files in --data_dir."""
+    questions: int = 300
+    """Of each file."""
+
+
+def main() -> None:
+    options = parse(Options, None, __doc__)
+    gate = load(options.run_dir).mixture.gate
+    if gate is None:
+        raise UserError(f"{options.run_dir} has no gate")
+    for file in options.files:
+        questions = gate.windower(subset(read_examples(options.data_dir / file), options.questions))
+        verdicts = gate.verdicts([question.windows[0] for question in questions])
+        counts = Counter(verdict.likeliest if verdict.is_familiar else "unknown" for verdict in verdicts)
+        unsure = sum(max(verdict.probabilities.values()) < 0.95 for verdict in verdicts)
+        shares = ", ".join(f"{name} {count / len(verdicts):.1%}" for name, count in counts.most_common())
+        print(f"{file}, {len(verdicts)} questions: {shares}; confidence under 0.95: {unsure / len(verdicts):.1%}")
+
+
+if __name__ == "__main__":
+    run(main)
