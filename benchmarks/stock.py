@@ -7,6 +7,7 @@ benchmarks/speed.py runs this file. It takes only its flags, the choice of preci
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -129,6 +130,7 @@ class Stock:
             arguments = {"input_names": list(example), "output_names": names, "dynamic_axes": axes, "dynamo": False}
             torch.onnx.export(kind.from_pretrained(name), (), path, kwargs=example, **arguments)  # type: ignore[arg-type]
             if engine == "openvino":
+                sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or the import reports home
                 import openvino
 
                 compiled = openvino.compile_model(path, "CPU")
@@ -136,6 +138,7 @@ class Stock:
                 def answer(arrays: dict[str, np.ndarray]) -> Any:
                     return compiled(arrays).to_tuple()
             else:
+                os.environ["ORT_DISABLE_TELEMETRY"] = "1"
                 import onnxruntime
 
                 session = onnxruntime.InferenceSession(path)
