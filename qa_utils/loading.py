@@ -104,10 +104,14 @@ def _share_layers(checkpoint: Checkpoint, known: dict[str, nn.Module], dtype: to
     """Swap the model's lower layers for equal ones that are loaded already. Returns its prefix fingerprints."""
     encoder, layers = checkpoint.model.base_model, layers_of(checkpoint.model)
     prefixes = prefix_fingerprints(checkpoint.model, checkpoint.settings.gate_layers)
+    loaded = {parameter for module in known.values() for parameter in module.parameters()}
     encoder.embeddings = known.setdefault(prefixes[0], encoder.embeddings)
     for index, prefix in enumerate(prefixes[1:]):
         layers[index] = known.setdefault(prefix, layers[index])
     cast(layers[: len(prefixes) - 1].parameters(), dtype)
+    # Weights are views of their mapped file, and any one of them would keep the whole file in memory.
+    for parameter in set(checkpoint.model.parameters()) - loaded if loaded else ():
+        parameter.data = parameter.data.clone()
     return prefixes
 
 
