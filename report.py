@@ -133,7 +133,7 @@ def plain_table(results: dict[str, Result]) -> Table:
 
     rows, notes = (
         [],
-        ["Where these are the dev questions, they also picked the checkpoints, so scores run a little high."],
+        ["Where these are the dev questions, they picked and calibrated the checkpoints, so figures run high."],
     )
     for name, result in results.items():
         rows += [[name, domain, *figures(score)] for domain, score in result.per_domain.items()]
@@ -175,9 +175,9 @@ def section(folder: Folder, baseline: Marks | None) -> Section:
 
 
 def seeds_section(folders: list[Folder], baseline: Marks | None) -> Section:
-    if len(folders) < 2:
-        raise UserError("--seeds needs at least two --result_dirs")
     seeds = [marks_of(folder) for folder in folders]
+    if len(seeds) < 2 or not all(seeds):
+        raise UserError("--seeds needs at least two --result_dirs, each with scores for labelled questions")
     if all(len(seed) == 1 for seed in seeds):  # output folders of run_moe.py, whose results bear the folders' names
         seeds = [{"results": marks} for seed in seeds for marks in seed.values()]
     means, rows = {}, []

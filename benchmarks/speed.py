@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -51,7 +51,7 @@ class Options:
     engines: tuple[Literal["eager", "compile", "onnxruntime", "openvino"], ...] = ("eager", "compile")
     """A tuned contender for each. The last two need their packages and onnx, and run only the single model."""
     batch_tokens: tuple[int, ...] = (512, 2048, 8192)
-    """The tuned contenders predict with whichever of these batch sizes is fastest."""
+    """The tuned contenders use whichever of these batch sizes is fastest."""
     max_seq_length: int = 384
     torch_compile: bool = False
     """Pass this flag to our scripts."""
@@ -118,9 +118,12 @@ class Benchmark:
     def data(self, train: int, dev: int, repeat: bool = False) -> Path:
         """A data folder with this many questions of each domain. Its ids are unique, whatever the source's."""
         folder = self.scratch / f"data-{train}-{dev}-{repeat}"
-        for number, (train_examples, dev_examples) in enumerate(self.splits):
-            usable = [example for example in dev_examples if example.spans]
-            repeated = list(islice(cycle(train_examples + usable), dev))
+        for number, both in enumerate(self.splits):
+            train_examples, usable = ([each for each in split if each.spans] for split in both)
+            source = train_examples + usable
+            # A new ending in each round, or only we would gain, by tokenizing a repeated context once.
+            rounds = (replace(each, context=f"{each.context} {turn}") for turn in count() for each in source)
+            repeated = list(islice(rounds, dev))
             chosen = {"train": subset(train_examples, train), "dev": repeated if repeat else subset(usable, dev)}
             for split, examples in chosen.items():
                 records = (replace(each, id=f"{number}-{at}").to_record() for at, each in enumerate(examples))
@@ -178,7 +181,7 @@ class Benchmark:
             self.batch_tokens = size
             seconds[size] = timed(self.command("single", "tuned eager", data), self.scratch / "out").seconds
         self.batch_tokens = min(seconds, key=seconds.__getitem__)
-        print(f"The tuned contenders predict in batches of {self.batch_tokens:,} tokens.")
+        print(f"The tuned contenders use batches of {self.batch_tokens:,} tokens.")
 
     def measure(self, work: str) -> float:
         """Print a row for each contender, and return our steady seconds."""

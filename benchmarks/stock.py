@@ -27,7 +27,7 @@ from transformers import (
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from qa_utils.cli import parse
+from qa_utils.cli import parse, run
 from qa_utils.runtime import pick_dtype
 from qa_utils.scoring import score_answers
 
@@ -46,7 +46,7 @@ class Options:
     tuned: bool = False
     engine: Literal["eager", "compile", "onnxruntime", "openvino"] = "eager"
     batch_tokens: int = 2048
-    """Tokens in a tuned prediction batch."""
+    """Tokens in a tuned forward pass."""
     max_seq_length: int = 384
     max_answer_length: int = 30
 
@@ -216,7 +216,8 @@ class Stock:
         folder: Path,
     ) -> None:
         """Train, and save the best epoch."""
-        trained = [parameter for parameter in model.to(DEVICE).parameters() if parameter.requires_grad]
+        frozen = freeze(model.to(DEVICE)) if self.options.job == "adapt" else []
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, 5e-5, fused=self.options.tuned or None)
         steps = epochs * -(-len(items) // batch_size)
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
@@ -226,15 +227,19 @@ class Stock:
         generator, best = np.random.default_rng(0), -1.0
         for _ in range(epochs):
             model.train()
+            for module in frozen if self.options.tuned else ():
+                module.eval()  # their dropout is costly, and ours has none
             order = generator.permutation(len(items)).tolist()
             if self.options.tuned:
                 order.sort(key=lambda item: len(items[item][0].ids))
             for first in generator.permutation(range(0, len(order), batch_size)):
                 features = [feature for item in order[first : first + batch_size] for feature in items[item]]
-                targets = {name: torch.tensor(values, device=DEVICE) for name, values in labels(features).items()}
-                with precision:
-                    loss = forward(**self.inputs(features), **targets).loss
-                scaler.scale(loss).backward()
+                for batch in self.batches(features):
+                    part = [features[at] for at in batch]
+                    targets = {name: torch.tensor(values, device=DEVICE) for name, values in labels(part).items()}
+                    with precision:
+                        loss = forward(**self.inputs(part), **targets).loss * len(part) / len(features)
+                    scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
                 torch.nn.utils.clip_grad_norm_(trained, 1.0)
                 scaler.step(optimizer)
@@ -261,7 +266,7 @@ class Stock:
             return score_answers(texts, [record["answers"]["text"] for record in dev])["f1"]
 
         if few_shot:
-            self.fit(freeze(model), questions, 8, 3, labels, evaluate, folder)
+            self.fit(model, questions, 8, 3, labels, evaluate, folder)
         else:
             self.fit(model, [[window] for each in questions for window in each], 16, 1, labels, evaluate, folder)
         return str(folder)
@@ -275,7 +280,7 @@ class Stock:
         dev_features, true = self.windows(dev), torch.tensor([domains.index(record["domain"]) for record in dev])
         config = AutoConfig.from_pretrained(start, num_labels=max(2, len(domains)))  # one label would mean regression
         self.fit(
-            freeze(AutoModelForSequenceClassification.from_pretrained(start, config=config)),
+            AutoModelForSequenceClassification.from_pretrained(start, config=config),
             questions,
             16,
             3,
@@ -306,12 +311,10 @@ class Stock:
         return texts
 
 
-def freeze(model: Any) -> Any:
+def freeze(model: Any) -> list[Any]:
     """The embeddings and two thirds of DistilBERT's layers."""
     layers = model.base_model.transformer.layer
-    for module in model.base_model.embeddings, layers[: len(layers) * 2 // 3]:
-        module.requires_grad_(False)
-    return model
+    return [module.requires_grad_(False) for module in (model.base_model.embeddings, layers[: len(layers) * 2 // 3])]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -336,4 +339,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -31,6 +31,7 @@ class Candidate:
 class Reply(Candidate):
     expert: str
     domain: str | None
+    nearest_domain: str | None
     gate_confidence: float | None
     n_best: list[Candidate]
 
@@ -71,7 +72,7 @@ def _reply(example: Example, answer: "Answer") -> Reply:
         return span.answer, span.start - origin, span.end - origin, span.score, index
 
     n_best = [Candidate(*locate(span)) for span in answer.n_best]
-    return Reply(*locate(answer), answer.expert, answer.domain, answer.gate_confidence, n_best)
+    return Reply(*locate(answer), answer.expert, answer.domain, answer.nearest_domain, answer.gate_confidence, n_best)
 
 
 def load(path: str | Path, device: str | None = None, **options: Any) -> Answerer:

@@ -12,12 +12,12 @@ FIRMNESS = np.array([1.0, 16.0, 100.0, 25.0, 1.0, 25.0])
 RELIABILITY_BINS = 10
 
 
-def evidence(probability: float, logit: float, excess: float | None) -> np.ndarray:
-    """`excess` is the lead of "no answer" over its threshold, for a model that can abstain."""
-    if excess is not None and excess > 0:
+def evidence(probability: float, logit: float, excess: float = 0, abstains: bool = False) -> np.ndarray:
+    """`excess` is the lead of "no answer" over the model's own threshold, if it can abstain."""
+    if abstains:
         return np.array([0, 0, 0, 0, 1, excess])
     probability = min(max(probability, 1e-6), 1 - 1e-6)
-    return np.array([1, np.log(probability / (1 - probability)), logit, max(excess or 0, -8), 0, 0])
+    return np.array([1, np.log(probability / (1 - probability)), logit, max(excess, -8), 0, 0])
 
 
 def sigmoid(values: np.ndarray) -> np.ndarray:
@@ -36,6 +36,7 @@ def fit_calibration(rows: np.ndarray, exact: np.ndarray) -> list[float]:
     step = np.linalg.inv(rows.T @ rows / 4 + np.diag(FIRMNESS))
     for _ in range(300):
         weights -= step @ (rows.T @ (sigmoid(rows @ weights) - exact) + FIRMNESS * (weights - PRIOR))
+    weights[3] *= rows[:, 3].any()  # a model that cannot abstain may still be given a threshold later
     weights[0] -= usual @ weights
     return weights.tolist()
 

@@ -104,6 +104,9 @@ def _read_settings(stored: dict[str, Any]) -> Settings:
     version = stored.get("format_version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise ValueError(f"it has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade qa-adapt")
+    for name, default in asdict(Settings()).items():
+        if default is not None and not isinstance(stored.get(name, default), type(default)):
+            raise ValueError(f"its setting {name} is {stored[name]!r}")
     return Settings(**stored)
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qa_utils.checkpoints import Checkpoint
-from qa_utils.cli import UserError
+from qa_utils.cli import UserError, report
 from qa_utils.files import cache_dir
 from qa_utils.gates import GateHead, Verdict, window_rows
 from qa_utils.losses import question_loss
 from qa_utils.mixture import Mixture, expert_logits
 from qa_utils.network import Network, Top, for_inference
-from qa_utils.novelty import MOST_QUESTIONS, POOLED_PARTS, Extent, fit_extent
+from qa_utils.novelty import FEWEST_CONTEXTS, MOST_QUESTIONS, POOLED_PARTS, Extent, fit_extent
 from qa_utils.packing import Batch
 from qa_utils.runtime import map_in_parallel
 from qa_utils.scoring import score_answers, score_routes
@@ -136,6 +136,8 @@ def _extents(features: Tensor, data: TrainingSet, domains: list[str]) -> dict[in
         others = [mean for other, mean in means.items() if other != at]
         if extent := fit_extent(features[items], [data.contexts[item] or 0 for item in items], others):
             extents[at] = extent
+        else:
+            report(f"{domains[at]} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")
     return extents
 
 

@@ -137,11 +137,10 @@ class Mixture:
             return dict.fromkeys(self.experts, 1 / len(self.experts))
         if self.routing in BLENDS:
             return verdict.probabilities
-        if self.routing == "guarded" and not verdict.is_familiar:
-            return {GENERALIST: 1.0}
         domain = verdict.likeliest
         threshold = self.gate.settings.gate_threshold if self.options.threshold is None else self.options.threshold
         unsure = self.routing != "top1" and verdict.probabilities[domain] < (threshold or 0)
+        unsure |= self.routing == "guarded" and not verdict.is_familiar
         return {GENERALIST if unsure and not self._was_added(domain) else domain: 1.0}
 
     def _was_added(self, domain: str) -> bool:
@@ -164,7 +163,7 @@ class Mixture:
         blended, scores = blend(shares)
         n_best, probability = best_spans(question, scores, options.n_best_size)
         logit = float(scores.max()) if n_best else None
-        margin = excess = None
+        margin, excess, abstains = None, 0.0, False
 
         # Only experts that were taught to abstain have a say in it, and only if they carry half of the weight.
         forced = options.null_score_diff_threshold
@@ -172,11 +171,13 @@ class Mixture:
         voters = shares * [threshold is not None for threshold in thresholds]
         if n_best and voters.sum() >= 0.5:
             margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
-            excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
+            own = [forced or 0 if each.null_threshold is None else each.null_threshold for each in settings]
+            excess = margin - float(np.average(own, weights=voters))
+            abstains = excess > 0 if forced is None else margin > forced
         if logit is not None:
-            seen = evidence(probability, logit, excess)
+            seen = evidence(probability, logit, excess, abstains)
             score = float(sigmoid(shares @ [each.calibration or UNCALIBRATED for each in settings] @ seen))
-            n_best = _led_by(score, n_best, abstains=excess is not None and excess > 0)[: options.n_best_size]
+            n_best = _led_by(score, n_best, abstains)[: options.n_best_size]
 
         best = next(iter(n_best), Span("", 0, 0, 0.0))
         nearest = verdict.likeliest if verdict.probabilities and self.routing != "mlp" else None

@@ -8,6 +8,7 @@ from torch import Tensor
 POOLED_PARTS = 3
 KEPT_SHARE = 0.95  # of a domain's own questions, on contexts that it has not seen
 MOST_QUESTIONS = 256  # of a domain, which bounds its extent's size and cost
+FEWEST_CONTEXTS = 8  # an extent from fewer can turn away most of its own domain
 FOLDS = 12
 RIDGE = 0.3  # times the mean squared distance from the domain's mean
 TINY = 1e-6
@@ -38,17 +39,17 @@ def _distances(shape: Extent, features: Tensor) -> Tensor:
 
 
 def fit_extent(features: Tensor, contexts: Sequence[int], others: Sequence[Tensor]) -> Extent | None:
-    """A domain's extent, from its questions' features and the other domains' means. None if it has one context."""
-    folds = torch.tensor(contexts).unique(return_inverse=True)[1] % FOLDS
-    if not folds.any():
+    """A domain's extent, from its questions' features and the other domains' means. None from too few contexts."""
+    if len(set(contexts)) < FEWEST_CONTEXTS:
         return None
+    folds = torch.tensor(contexts).unique(return_inverse=True)[1] % FOLDS
 
     def shape(rows: Tensor) -> Extent:
         return _shape(rows, torch.stack([rows.mean(0), *others]).mean(0))
 
     # Questions about one context lie close together, so a new question's distance shows only on held-out contexts.
     held_out = torch.cat([_distances(shape(features[folds != k]), features[folds == k]) for k in folds.unique()])
-    weights = 1 / (held_out.std(0) + TINY)
+    weights = 1 / held_out.std(0).clamp(min=0.05)
     return shape(features) | {"weights": weights, "limit": (held_out @ weights).quantile(KEPT_SHARE)}
 
 

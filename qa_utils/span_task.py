@@ -35,15 +35,19 @@ def answer_limit(longest: int) -> int:
 def fit_on_dev(answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool) -> dict[str, Any]:
     """The scores of uncalibrated answers that never abstain, with the threshold and the calibration that fit them."""
     texts, fitted = [answer.answer for answer in answers], {}
-    excesses: Sequence[float | None] = [None] * len(answers)
+    excesses = [0.0] * len(answers)
     if can_abstain:
         margins = [answer.null_margin or 0.0 for answer in answers]
         fitted["null_threshold"] = threshold = fit_null_threshold(texts, margins, golds)
         texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
         excesses = [margin - threshold for margin in margins]
-    rows = [evidence(each.score, each.logit or 0, excess) for each, excess in zip(answers, excesses, strict=True)]
-    exact = [score_answer(*pair)[0] for pair in zip(texts, golds, strict=True)]
-    return {**score_answers(texts, golds), **fitted, "calibration": fit_calibration(np.array(rows), np.array(exact))}
+    rows, exact = [], []
+    for answer, excess, text, gold in zip(answers, excesses, texts, golds, strict=True):
+        if answer.logit is not None:  # an empty context tells nothing about the model
+            rows.append(evidence(answer.score, answer.logit, excess, abstains=excess > 0))
+            exact.append(score_answer(text, gold)[0])
+    calibration = fit_calibration(np.array(rows), np.array(exact)) if rows else None
+    return {**score_answers(texts, golds), **fitted, "calibration": calibration}
 
 
 def span_task(

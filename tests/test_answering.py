@@ -110,6 +110,10 @@ def drop_a_weight(path):
     save_file({name: value for name, value in load_file(path).items() if "0.ffn.lin1.bias" not in name}, path)
 
 
+def blank_a_setting(path):
+    path.write_text(path.read_text().replace('"max_seq_length": 64', '"max_seq_length": null'))
+
+
 def set_version(path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2, "novelty": 1'))
 
@@ -121,6 +125,7 @@ def set_version(path):
         ("experts/fruit/model.safetensors", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
         ("experts/fruit/config.json", cut, "cannot load the model .*experts/fruit"),
         ("experts/fruit/config.json", set_version, "experts/fruit: it has format 2"),
+        ("experts/fruit/config.json", blank_a_setting, "experts/fruit: its setting max_seq_length is None"),
         ("generalist/config.json", lambda path: path.unlink(), "generalist holds no finished model"),
         ("generalist/tokenizer.json", lambda path: path.unlink(), "generalist has no fast tokenizer"),
         ("gate/gate_head.safetensors", cut, "gate is broken"),

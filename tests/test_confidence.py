@@ -15,8 +15,10 @@ import run_moe
 from qa_utils import UserError, load
 from qa_utils.calibration import evidence, fit_calibration, score_quality, sigmoid
 from qa_utils.decoding import Span
+from qa_utils.examples import Example
 from qa_utils.mixture import _led_by
 from qa_utils.novelty import fit_extent, is_inside
+from qa_utils.span_task import fit_on_dev
 
 
 def answer(folder, records, **options):
@@ -45,7 +47,7 @@ def test_an_extent_keeps_new_contexts_though_its_own_questions_cluster():
     extent = fit_extent(features, contexts.tolist(), [])
     assert is_inside(extent, torch.randn(500, 300)).float().mean() > 0.85
     assert not is_inside(extent, torch.randn(500, 300) + 2).any()
-    assert fit_extent(features, [7] * 200, []) is None
+    assert fit_extent(features, (contexts % 7).tolist(), []) is None
 
 
 def test_augmented_copies_do_not_shrink_a_domain(tmp_path, tiny_model):
@@ -75,6 +77,18 @@ def test_scores_match_how_often_a_model_is_right(tmp_path, tiny_model, unanswera
     assert 35 < results["exact_match"] < 60
     assert np.mean([row["score"] for row in rows]) == pytest.approx(results["exact_match"] / 100, abs=0.06)
     assert results["score"]["calibration_error"] < 0.1
+    never_abstaining = answer(tmp_path, noisy("new", 300), run_dir=run, null_score_diff_threshold=99)
+    for before, after in zip(rows, never_abstaining, strict=True):
+        assert not before["answer"] or after["score"] == pytest.approx(before["score"])
+
+
+def test_an_empty_context_does_not_move_the_calibration(tiny_model):
+    examples = [Example(r["id"], r["question"], r["context"]) for r in make_records("fruit", 9, 0)]
+    *answers, empty = load(tiny_model).mixture.answer([*examples, Example("empty", "what ?", "")])
+    golds = [[each.answer if at % 2 else "other"] for at, each in enumerate(answers)]
+    fitted = fit_on_dev([*answers, empty], [*golds, []], False)["calibration"]
+    assert fitted == fit_on_dev(answers, golds, False)["calibration"]
+    assert fit_on_dev([empty], [[]], True)["calibration"] is None
 
 
 def test_an_untuned_score_counts_every_occurrence_of_the_answer(tiny_model):
@@ -83,7 +97,7 @@ def test_an_untuned_score_counts_every_occurrence_of_the_answer(tiny_model):
 
 def test_the_fit_recovers_a_known_rule_and_survives_perfect_dev_sets():
     generator = np.random.default_rng(0)
-    rows = np.array([evidence(p, z, None) for p, z in generator.uniform([0.05, 5], [0.95, 20], (5000, 2))])
+    rows = np.array([evidence(p, z) for p, z in generator.uniform([0.05, 5], [0.95, 20], (5000, 2))])
     true = sigmoid(rows @ [-3, 0.8, 0.2, 0, 0, 0])
     fitted = sigmoid(rows @ fit_calibration(rows, generator.random(5000) < true))
     assert np.abs(fitted - true).max() < 0.05

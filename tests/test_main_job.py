@@ -211,8 +211,8 @@ def test_adding_a_domain_trains_only_its_expert_and_the_gate(tmp_path, tiny_run,
     assert read_json(run / "results/all_results.json")["gate"]["confusion_matrix"]["digits"]["digits"] == 8
     assert (run / "gate/model.safetensors").stat().st_mode == (run / "gate/config.json").stat().st_mode
     unsure = answers(tmp_path, run_dir=run, data_dir=data, threshold=1)
-    assert {row["expert"] for row in unsure if row["domain"] == "digits"} == {"digits"}
-    assert {row["expert"] for row in unsure if row["domain"] != "digits"} == {"generalist"}
+    assert {row["expert"] for row in unsure if row["nearest_domain"] == "digits"} == {"digits"}
+    assert {row["expert"] for row in unsure if row["nearest_domain"] != "digits"} == {"generalist"}
     with pytest.raises(SystemExit, match="starting weights was"):
         call(
             adapt, data_dir=data, run_dir=run, model_name_or_path=make_model(tmp_path / "m", seed=1), learning_rate=1e-2
