@@ -30,7 +30,8 @@ from qa_utils.splits import DataOptions, domain_of, load_split, pool, subset
 if TYPE_CHECKING:
     from qa_utils.mixture import Answer
 
-OUTPUTS = ("predictions.json", "answers.jsonl", "submission.csv", "all_results.json", "mistakes.jsonl", "scores.jsonl")
+SCORED_OUTPUTS = ("all_results.json", "mistakes.jsonl", "scores.jsonl")
+OUTPUTS = ("predictions.json", "answers.jsonl", "submission.csv", *SCORED_OUTPUTS)
 SHOWN_ANSWERS = 5
 EXCERPT = 150  # characters on each side of a span
 
@@ -146,11 +147,7 @@ def check_output_folder(folder: Path, examples: list[Example]) -> None:
 def write_outputs(
     folder: Path, examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None
 ) -> None:
-    for name in (
-        "all_results.json",
-        "mistakes.jsonl",
-        "scores.jsonl",
-    ):  # an earlier run's must not pass for these answers'
+    for name in SCORED_OUTPUTS:  # an earlier run's must not pass for these answers'
         (folder / name).unlink(missing_ok=True)
     write_json(folder / "predictions.json", {answer.id: answer.answer for answer in answers})
     write_jsonl(folder / "answers.jsonl", map(asdict, answers))

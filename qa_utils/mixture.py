@@ -167,12 +167,11 @@ class Mixture:
 
         # Only experts that were taught to abstain have a say in it, and only if they carry half of the weight.
         forced = options.null_score_diff_threshold
-        thresholds = [each.null_threshold if forced is None else forced for each in settings]
+        thresholds = [forced if each.null_threshold is None else each.null_threshold for each in settings]
         voters = shares * [threshold is not None for threshold in thresholds]
         if n_best and voters.sum() >= 0.5:
             margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
-            own = [forced or 0 if each.null_threshold is None else each.null_threshold for each in settings]
-            excess = margin - float(np.average(own, weights=voters))
+            excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
             abstains = excess > 0 if forced is None else margin > forced
         if logit is not None:
             seen = evidence(probability, logit, excess, abstains)
