@@ -111,7 +111,8 @@ def _share_layers(checkpoint: Checkpoint, known: dict[str, nn.Module], dtype: to
     cast(layers[: len(prefixes) - 1].parameters(), dtype)
     # Weights are views of their mapped file, and any one of them would keep the whole file in memory.
     for parameter in set(checkpoint.model.parameters()) - loaded if loaded else ():
-        parameter.data = parameter.data.clone()
+        if parameter.dtype == torch.float32:  # a cast has copied the others
+            parameter.data = parameter.data.clone()
     return prefixes
 
 

@@ -196,11 +196,12 @@ def make_top(model: PreTrainedModel, head: nn.Module | None, depth: int, stop: i
 def make_trunk(
     model: PreTrainedModel, depth: int, device: torch.device, dtype: torch.dtype, cache_gb: float = 0
 ) -> Trunk | None:
-    """A copy of the embeddings and the first `depth` layers, so that `model` keeps its exact weights for saving."""
+    """The embeddings and the first `depth` layers at `dtype`. `model` keeps its exact weights, for saving."""
     if not depth or not is_packable(model):
         return None
-    layers = copy.deepcopy(PackedLayers(model, 0, depth)).eval().requires_grad_(False)
-    cast(layers.parameters(), dtype)
+    view = PackedLayers(model, 0, depth)
+    frozen = {id(each): nn.Parameter(each.data.to(dtype), requires_grad=False) for each in view.parameters()}
+    layers = copy.deepcopy(view, frozen).eval()  # weights that need no cast are not copied
     key = fingerprint(layers, model.config.model_type)
     # A GPU recomputes the trunk faster than it could read it back.
     cache = TrunkCache(key, cache_gb) if cache_gb and device.type == "cpu" else None

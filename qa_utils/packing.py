@@ -98,14 +98,19 @@ def packed_attention(
 def attend_one_by_one(
     pack: Batch, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
 ) -> Tensor:
-    """On a CPU one window's scores stay in cache, and plain products beat PyTorch's fused kernel."""
+    """On a CPU one window's scores stay in cache. Plain products beat the fused kernel in bf16, and with dropout."""
+    is_fused = query.dtype == torch.float32 and not dropout and not reach
     outputs = []
-    for states in zip(*(tokens.split(pack.lengths) for tokens in (query * scaling, key, value)), strict=True):
+    for states in zip(*(tokens.split(pack.lengths) for tokens in (query, key, value)), strict=True):
         queries, keys, values = (tokens.transpose(0, 1) for tokens in states)
-        scores = queries @ keys.transpose(1, 2)
-        if reach:
-            scores = scores.masked_fill(_distances(scores.shape[-1], scores.device) >= reach, -torch.inf)
-        outputs.append((byte_dropout(scores.softmax(-1), dropout) @ values).transpose(0, 1))
+        if is_fused:
+            output = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scaling)[0]
+        else:
+            scores = (queries * scaling) @ keys.transpose(1, 2)
+            if reach:
+                scores = scores.masked_fill(_distances(scores.shape[-1], scores.device) >= reach, -torch.inf)
+            output = byte_dropout(scores.softmax(-1), dropout) @ values
+        outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
 
 

@@ -7,6 +7,7 @@ import torch
 from conftest import make_model, make_records
 from transformers import AutoModelForQuestionAnswering
 
+import qa_utils
 from qa_utils import packing
 from qa_utils.checkpoints import load_checkpoint
 from qa_utils.examples import Example
@@ -80,6 +81,18 @@ def test_bf16_stays_close_and_leaves_the_weights_for_saving_exact(tmp_path, fami
     assert logits.dtype == torch.float32
     assert 0 < (logits - expected).abs().max() < 0.1
     torch.testing.assert_close(model.state_dict(), exact, atol=0, rtol=0)
+
+
+def test_each_further_expert_adds_only_its_top_to_memory(tiny_run):
+    def stored(networks):
+        weights = (each for network in networks for part in network.modules() for each in part.parameters())
+        return sum({each.data_ptr(): each.nbytes for each in weights}.values())
+
+    mixture = qa_utils.load(tiny_run, mixed_precision="no").mixture
+    first, *others = (expert.network for expert in mixture.experts.values())
+    top = sum(each.nbytes for each in first.top.parameters())
+    assert top < stored([first]) / 3
+    assert stored([first, *others, mixture.gate.network]) == stored([first]) + 3 * top
 
 
 def test_trunk_cache_is_bounded_and_survives_damage(tmp_path, monkeypatch, tiny_model):
