@@ -123,8 +123,8 @@ class TrainingOptions:
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
     torch_compile: bool = False
     """Use FlashAttention, compilation and CUDA graphs. Compiling takes time, and it has not been tried on a GPU."""
-    checkpointing_steps: int = 500
-    """Save the state for a resume this often, and after each epoch."""
+    checkpointing_steps: int | None = None
+    """Save the state for a resume this often, and after each epoch. Default: every two minutes."""
     trunk_cache_gb: float = 8.0
     """Disk space for the frozen layers' outputs in CPU runs; what does not fit is recomputed."""
     report_to: tuple[str, ...] = ()

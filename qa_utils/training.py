@@ -7,6 +7,7 @@ batches are the same on any number of processes.
 import copy
 import math
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from qa_utils.packing import pack_tokens
 from qa_utils.resume import RESUME_HINT, RunFolder, Weights
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, so nothing that depends on this run may start
+SECONDS_BETWEEN_SAVES = 120  # not steps or epochs: on a GPU a few-shot epoch takes less time than a save
 MOST_OVERFLOWS = 16  # in one step: as many halvings bring fp16's loss scale from its start to 1
 
 
@@ -75,6 +77,15 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
     )
     accelerator.init_trackers("logs")
 
+    saved_step, saved_at = progress.step, time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_step, saved_at
+        if saved_step < progress.step:
+            _whole_weights(accelerator, module)  # which refuses broken ones
+            folder.save(progress, best)
+            saved_step, saved_at = progress.step, time.monotonic()
+
     bar = tqdm(total=steps, initial=progress.step, leave=False, disable=None if accelerator.is_main_process else True)
     for epoch in range(len(progress.epochs), recipe.epochs):
         order = np.random.default_rng([options.seed, epoch]).permutation(len(task.sizes))
@@ -85,7 +96,8 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                 for group in optimizer.param_groups:
                     group["lr"] = rate
                 share = _step(accelerator, model, optimizer, task, batch, progress.step, options)
-                loss, stop = accelerator.reduce(torch.stack([share, share.new_tensor(len(signals))]), "sum").tolist()
+                wishes = share.new_tensor([len(signals), time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES])
+                loss, stop, is_due = accelerator.reduce(torch.cat([share[None], wishes]), "sum").tolist()
                 if not math.isfinite(loss):
                     raise _diverged(f"the loss of step {progress.step + 1} is {loss}")
                 progress.step += 1
@@ -93,14 +105,15 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                 accelerator.log({"train/loss": loss, "train/learning_rate": rate}, step=progress.step)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
-                # An epoch is saved before its evaluation, which may be too long for a signal to wait for.
-                if stop or index + 1 == epoch_steps or progress.step % options.checkpointing_steps == 0:
-                    _whole_weights(accelerator, module)  # which refuses broken ones
-                    folder.save(progress, best)
+                if options.checkpointing_steps:
+                    is_due = index + 1 == epoch_steps or progress.step % options.checkpointing_steps == 0
+                if stop or is_due:
+                    save()
                 if stop:
                     break
         # A signal may have reached one process alone, even during the last save.
         if accelerator.reduce(torch.tensor(len(signals), device=accelerator.device), "sum"):
+            save()
             accelerator.print(f"Stopped after step {progress.step}. {RESUME_HINT}.")
             raise SystemExit(EXIT_STOPPED)
 

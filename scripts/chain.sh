@@ -26,7 +26,7 @@ if [ "$reduced" ]; then
   in_domain_windows=2
 else
   start=${MODEL:-distilbert/distilbert-base-uncased}
-  in_domain_size=(--max_train_samples 50000 --checkpointing_steps 10000)
+  in_domain_size=(--max_train_samples 50000)
   in_domain_windows=100
 fi
 setting=${reduced:-full}

@@ -173,6 +173,20 @@ def test_a_signal_loses_no_step_and_leaves_one_checkpoint(job, unbroken, tmp_pat
     assert contents(tmp_path) == unbroken(1)[0]
 
 
+def save_by_time(seconds):
+    training.SECONDS_BETWEEN_SAVES = seconds
+    signal_before(training.__name__, "_step", 6, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(("seconds", "world", "saved"), [(-1, 1, [5]), (-1, 2, [5]), (1000, 1, [])])
+def test_by_default_the_clock_decides_when_to_save(job, unbroken, tmp_path, seconds, world, saved):
+    job = {name: value for name, value in job.items() if name != "checkpointing_steps"}
+    train(job, tmp_path, world, partial(save_by_time, seconds))  # only the first process's clock runs fast
+    assert checkpoints(tmp_path) == saved
+    assert train(job, tmp_path, world)[0] == [0] * world
+    assert contents(tmp_path) == unbroken(world)[0]
+
+
 def fill_disk():
     before_call(training, "_step", 5, partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000)))
 
