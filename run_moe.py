@@ -11,20 +11,20 @@ Under `accelerate launch` the processes share the questions.
 import csv
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from qa_utils.cli import UserError, parse, report, run
 from qa_utils.examples import Example
 from qa_utils.files import atomic_path, digest, write_json, write_jsonl
 from qa_utils.options import DEFAULT_RUN, AnswerOptions, ExpertOptions, WindowOptions
 from qa_utils.reading import read_examples
-from qa_utils.scoring import score_answer, score_routes
+from qa_utils.scoring import mean_scores, score_answer, score_routes
 from qa_utils.splits import DataOptions, domain_of, load_split, pool, subset
 
 if TYPE_CHECKING:
@@ -77,29 +77,45 @@ def read_questions(options: Options) -> list[Example]:
     return [Example.asked(options.question, [options.context])]
 
 
-def score(
-    examples: list[Example], answers: list["Answer"], gate_domains: Sequence[str], scratch: str
-) -> dict[str, Any]:
-    """Overall, per domain and for the gate, over the questions that have gold answers."""
+class Graded(NamedTuple):
+    example: Example
+    answer: "Answer"
+    exact: float
+    f1: float
+
+    def to_record(self) -> dict[str, Any]:
+        """What intervals and paired comparisons need of a question."""
+        record = {"id": self.example.id, "domain": self.example.domain, "context": digest([self.example.context])[:16]}
+        return record | {"exact_match": self.exact, "f1": self.f1, "score": self.answer.score}
+
+
+def grade(examples: Sequence[Example], answers: Sequence["Answer"]) -> list[Graded]:
+    """The questions that have gold answers."""
+    return [
+        Graded(example, answer, *score_answer(answer.answer, example.answers))
+        for example, answer in zip(examples, answers, strict=True)
+        if example.answers is not None
+    ]
+
+
+def score(graded: list[Graded], gate_domains: Sequence[str]) -> dict[str, Any]:
+    """Overall, per domain and for the gate."""
     from qa_utils.calibration import score_quality
     from qa_utils.squad_metric import SquadMetric
 
-    metric = SquadMetric(keep_in_memory=True, cache_dir=scratch)
-    labelled = [pair for pair in zip(examples, answers, strict=True) if pair[0].answers is not None]
-
-    def squad_scores(pairs: list[tuple[Example, "Answer"]]) -> dict[str, Any]:
-        texts, golds = [answer.answer for _, answer in pairs], [list(example.answers or ()) for example, _ in pairs]
-        return {**metric.compute(predictions=texts, references=golds), "questions": len(pairs)}
-
-    results = squad_scores(labelled)
-    results["per_domain"] = {
-        domain: squad_scores([pair for pair in labelled if pair[0].domain == domain])
-        for domain in dict.fromkeys(example.domain for example, _ in labelled)
-    }
-    results["answered_by"] = dict(Counter(answer.expert for _, answer in labelled))
-    exact = [score_answer(answer.answer, example.answers or ())[0] for example, answer in labelled]
-    results["score"] = score_quality([answer.score for _, answer in labelled], exact)
-    if known := [(str(e.domain), a) for e, a in labelled if a.nearest_domain and e.domain in gate_domains]:
+    examples, answers, exact, _ = zip(*graded, strict=True)
+    with TemporaryDirectory() as scratch:  # evaluate insists on a folder, and home may be read-only
+        results = SquadMetric(keep_in_memory=True, cache_dir=scratch).compute(
+            predictions=[answer.answer for answer in answers], references=[list(e.answers) for e in examples]
+        )
+    by_domain = defaultdict(list)
+    for each in graded:
+        by_domain[each.example.domain].append((each.exact, each.f1))
+    results["questions"] = len(graded)
+    results["per_domain"] = {name: mean_scores(own) | {"questions": len(own)} for name, own in by_domain.items()}
+    results["answered_by"] = dict(Counter(answer.expert for answer in answers))
+    results["score"] = score_quality([answer.score for answer in answers], exact)
+    if known := [(str(e.domain), a) for e, a, *_ in graded if a.nearest_domain and e.domain in gate_domains]:
         true, nearest = [domain for domain, _ in known], [str(answer.nearest_domain) for _, answer in known]
         verdicts = ["unknown" if not a.domain else "own" if a.domain == domain else "wrong" for domain, a in known]
         shares = {kind: 100 * verdicts.count(kind) / len(known) for kind in ("own", "wrong", "unknown")}
@@ -107,20 +123,10 @@ def score(
     return results
 
 
-def question_scores(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[str, Any]]:
-    """What intervals and paired comparisons need of each labelled question."""
-    for example, answer in zip(examples, answers, strict=True):
-        if example.answers is not None:
-            exact, f1 = score_answer(answer.answer, example.answers)
-            record = {"id": example.id, "domain": example.domain, "context": digest([example.context])[:16]}
-            yield record | {"exact_match": exact, "f1": f1, "score": answer.score}
-
-
-def mistakes(examples: list[Example], answers: list["Answer"]) -> Iterator[dict[str, Any]]:
+def mistakes(graded: list[Graded]) -> Iterator[dict[str, Any]]:
     """Each answer that is not exact, and the gold span nearest to it, as [text before, text, text after]."""
-    for example, answer in zip(examples, answers, strict=True):
-        exact, f1 = score_answer(answer.answer, example.answers or ())
-        if exact or example.answers is None:
+    for example, answer, exact, f1 in graded:
+        if exact:
             continue
         record = {key: getattr(answer, key) for key in ("id", "expert", "domain", "gate_confidence", "score")}
         record |= {"question": example.question, "true_domain": example.domain, "answers": example.answers, "f1": f1}
@@ -144,18 +150,16 @@ def check_output_folder(folder: Path, examples: list[Example]) -> None:
         raise UserError(f"cannot write to {folder}: {parent} is not a writable folder")
 
 
-def write_outputs(
-    folder: Path, examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None
-) -> None:
+def write_outputs(folder: Path, answers: list["Answer"], graded: list[Graded], results: dict[str, Any] | None) -> None:
     for name in SCORED_OUTPUTS:  # an earlier run's must not pass for these answers'
         (folder / name).unlink(missing_ok=True)
     write_json(folder / "predictions.json", {answer.id: answer.answer for answer in answers})
-    write_jsonl(folder / "answers.jsonl", map(asdict, answers))
+    write_jsonl(folder / "answers.jsonl", (answer.to_record() for answer in answers))
     with atomic_path(folder / "submission.csv") as path, path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("Id", "Predicted"), *sorted((answer.id, answer.answer) for answer in answers)])
     if results:
-        write_jsonl(folder / "mistakes.jsonl", mistakes(examples, answers))
-        write_jsonl(folder / "scores.jsonl", question_scores(examples, answers))
+        write_jsonl(folder / "mistakes.jsonl", mistakes(graded))
+        write_jsonl(folder / "scores.jsonl", map(Graded.to_record, graded))
         write_json(folder / "all_results.json", results)
 
 
@@ -196,16 +200,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not state.is_main_process:
         return
 
-    results = None
-    if any(example.answers is not None for example in examples):
-        with TemporaryDirectory() as scratch:  # evaluate insists on a folder, and home may be read-only
-            results = score(examples, answers, mixture.gate.settings.domains if mixture.gate else (), scratch)
+    graded = grade(examples, answers)
+    results = score(graded, mixture.gate.settings.domains if mixture.gate else ()) if graded else None
     if options.question is None:
         show(examples, answers, results)
     else:
-        print(json.dumps(asdict(answers[0]), ensure_ascii=False))
+        print(json.dumps(answers[0].to_record(), ensure_ascii=False))
     if writes:
-        write_outputs(folder, examples, answers, results)
+        write_outputs(folder, answers, graded, results)
         report(f"Wrote {len(answers):,} answers to {folder}")
 
 

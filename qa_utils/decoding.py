@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from qa_utils.windows import Question
 RIVALS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     answer: str
     start: int
     end: int

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,9 @@ class Answer:
     logit: float | None  # the best span's start + end logit
     null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
     n_best: list[Span]
+
+    def to_record(self) -> dict[str, Any]:
+        return vars(self) | {"n_best": [span._asdict() for span in self.n_best]}
 
 
 def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:

@@ -28,7 +28,11 @@ def score_answer(prediction: str, golds: Sequence[str]) -> tuple[float, float]:
 
 
 def score_answers(predictions: Sequence[str], golds: Sequence[Sequence[str]]) -> dict[str, float]:
-    exact, f1 = zip(*(score_answer(*pair) for pair in zip(predictions, golds, strict=True)), strict=True)
+    return mean_scores([score_answer(*pair) for pair in zip(predictions, golds, strict=True)])
+
+
+def mean_scores(scores: Sequence[tuple[float, float]]) -> dict[str, float]:
+    exact, f1 = zip(*scores, strict=True)
     return {"exact_match": 100 * sum(exact) / len(exact), "f1": 100 * sum(f1) / len(f1)}
 
 

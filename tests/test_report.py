@@ -42,7 +42,8 @@ def scores(f1=50.0, domains=BENCHMARK, gate=False):
 
 
 def write_result(folder, pairs=None, **kwargs):
-    run_moe.write_outputs(folder, *zip(*pairs or [pair("Tay", "Tay")], strict=True), scores(**kwargs))
+    examples, answers = zip(*pairs or [pair("Tay", "Tay")], strict=True)
+    run_moe.write_outputs(folder, answers, run_moe.grade(examples, answers), scores(**kwargs))
     return folder
 
 
@@ -126,7 +127,7 @@ def test_blended_table_sums_the_times_of_each_rows_models(tmp_path):
 def test_other_results_get_a_plain_table(tmp_path):
     write_result(tmp_path / "mine/results/dev/baseline", domains=("leases", "tickets"))  # not the benchmark's
     example, answer = pair("Tay", None)
-    run_moe.write_outputs(tmp_path / "unlabelled", [example], [answer], None)
+    run_moe.write_outputs(tmp_path / "unlabelled", [answer], run_moe.grade([example], [answer]), None)
     text, page = make(tmp_path / "mine", tmp_path / "unlabelled")
     assert "| results/dev/baseline | tickets | 2 | 11.00 | 50.00 |\n| results/dev/baseline | all | 4 | 40.00 |" in text
     assert "| unlabelled | no gold answers | – | – | – |" in text
@@ -173,7 +174,7 @@ def test_passages_mark_exactly_the_two_spans(ends):
     context = "".join(chr(0x4E00 + at) for at in range(601))
     answer, gold = (context[min(two) : min(max(two), min(two) + 200) + 1] for two in (ends[:2], ends[2:]))
     example, given_answer = pair(answer, gold, context)
-    for mistake in run_moe.mistakes([example], [given_answer]):
+    for mistake in run_moe.mistakes(run_moe.grade([example], [given_answer])):
         passages = results.passages(mistake)
         assert all("".join(text for _, text in passage) in context for passage in passages)
         for name, span in {"predicted": answer, "gold": gold}.items():
