@@ -1,4 +1,4 @@
-"""Our reading, windowing and decoding, with fixed random logits in the model's place. benchmarks/speed.py runs it."""
+"""Our work around the model, for the other benchmarks: answering from fixed random logits, or preparing to train."""
 
 import sys
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from qa_utils.cli import parse
 from qa_utils.files import write_json
 from qa_utils.mixture import Expert, Mixture
 from qa_utils.network import Network
-from qa_utils.options import GENERALIST
+from qa_utils.options import GENERALIST, LossOptions
 from qa_utils.packing import Batch
-from qa_utils.splits import DataOptions, load_split
+from qa_utils.splits import DataOptions, load_split, load_splits
 from qa_utils.windows import Windower
 
 
@@ -27,6 +27,8 @@ class Options:
     data_dir: Path
     output_dir: Path
     max_seq_length: int = 384
+    prepare: bool = False
+    """Read and label the training questions instead, as a trainer does before its first step."""
 
 
 class Noise(torch.nn.Module):
@@ -42,6 +44,11 @@ def main() -> None:
     options = parse(Options, None, __doc__)
     settings = Settings(max_seq_length=options.max_seq_length, doc_stride=options.max_seq_length // 3)
     windower = Windower(AutoTokenizer.from_pretrained(options.model_name_or_path), settings)
+    if options.prepare:
+        from qa_utils.training_set import TrainingSet
+
+        TrainingSet(load_splits(DataOptions(options.data_dir)), windower, LossOptions().max_train_windows)
+        return
     network = Network(None, Noise(options.max_seq_length), torch.device("cpu"))
     examples = load_split(DataOptions(options.data_dir), "dev")
     answers = Mixture({GENERALIST: Expert(network, windower, settings)}).answer(examples)

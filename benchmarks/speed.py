@@ -8,14 +8,12 @@ steady state is the rest. Run nothing else meanwhile.
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import count, cycle, islice
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -23,14 +21,12 @@ from typing import Literal, get_args
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from qa_utils.cli import UserError, parse, report, run
-from qa_utils.files import write_jsonl
+from benchmarks.harness import REPO, Command, DataFolders, Timing, timed
+from qa_utils.cli import parse, report, run
 from qa_utils.options import DEFAULT_MODEL
-from qa_utils.splits import DataOptions, load_split, load_splits, subset
+from qa_utils.splits import DataOptions, load_split
 
-REPO = Path(__file__).parent.parent
 Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
-Command = list[object]
 STOCK_JOBS = {"adapt": "adapt", "routed": "route", "train": "train", "pipeline": "pipeline"}  # the others blend
 FOR_ONE_MODEL = ("onnxruntime", "openvino")
 
@@ -55,29 +51,6 @@ class Options:
     max_seq_length: int = 384
     torch_compile: bool = False
     """Pass this flag to our scripts."""
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    gigabytes: float
-    answers: dict[str, str]
-
-
-def timed(command: Command, output_dir: Path) -> Timing:
-    shutil.rmtree(output_dir, ignore_errors=True)
-    with TemporaryDirectory() as cache, Path(cache, "log").open("w+", encoding="utf-8") as log:
-        cold = {name: f"{cache}/{name}" for name in ("QA_ADAPT_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
-        words = [sys.executable, *map(str, command), "--output_dir", str(output_dir)]
-        began = time.perf_counter()
-        with subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | cold) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - began
-        if status:
-            log.seek(0)
-            raise UserError(f"{' '.join(words)} failed:\n{log.read()[-2000:]}")
-    answers: dict[str, str] = next((json.loads(path.read_bytes()) for path in output_dir.rglob("predictions.json")), {})
-    return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), answers)
 
 
 def matrix_ceiling() -> float:
@@ -111,24 +84,9 @@ def operations(model: Path, data: Path) -> int:
 class Benchmark:
     def __init__(self, options: Options, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
-        self.splits = sorted(load_splits(DataOptions(options.data_dir)), key=lambda split: str(split[0][0].domain))
+        self.data = DataFolders(options.data_dir, scratch)
         self.window: Command = ["--max_seq_length", options.max_seq_length]
         self.batch_tokens = options.batch_tokens[0]
-
-    def data(self, train: int, dev: int, repeat: bool = False) -> Path:
-        """A data folder with this many questions of each domain. Its ids are unique, whatever the source's."""
-        folder = self.scratch / f"data-{train}-{dev}-{repeat}"
-        for number, both in enumerate(self.splits):
-            train_examples, usable = ([each for each in split if each.spans] for split in both)
-            source = train_examples + usable
-            # A new ending in each round, or only we would gain, by tokenizing a repeated context once.
-            rounds = (replace(each, context=f"{each.context} {turn}") for turn in count() for each in source)
-            repeated = list(islice(rounds, dev))
-            chosen = {"train": subset(train_examples, train), "dev": repeated if repeat else subset(usable, dev)}
-            for split, examples in chosen.items():
-                records = (replace(each, id=f"{number}-{at}").to_record() for at, each in enumerate(examples))
-                write_jsonl(folder / split / f"domain{number}.jsonl", records)
-        return folder
 
     def trained(self, contender: str) -> Path:
         """A run folder to predict with: the last that was timed, else a brief one, since weights do not alter speed."""
@@ -189,7 +147,7 @@ class Benchmark:
         sizes = {
             "adapt": (options.train_questions, options.train_questions),
             "train": (options.train_questions, 1),
-            "pipeline": (1, -(-options.pipeline_questions // len(self.splits))),
+            "pipeline": (1, -(-options.pipeline_questions // len(self.data.splits))),
         }.get(work, (1, options.predict_questions))
         small, large = self.data(1, 1), self.data(*sizes, repeat=work == "pipeline")
         engines = [engine for engine in options.engines if work == "single" or engine not in FOR_ONE_MODEL]

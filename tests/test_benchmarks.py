@@ -1,10 +1,12 @@
 """The contenders of the speed benchmark do the same job."""
 
+from pathlib import Path
+
 import pytest
 from conftest import call, flags, read_json
 
 import run_moe
-from benchmarks import speed, stock
+from benchmarks import growth, harness, speed, stock
 
 
 def stock_answers(folder, data, job, models, **options):
@@ -41,8 +43,13 @@ def test_the_table_has_a_row_for_each_contender(tiny_model, tiny_data, capsys):
 
 def test_ratios_come_from_medians():
     def runs(*pairs):
-        return [(speed.Timing(start, 1, {}), speed.Timing(whole, 2, {"a": str(start)})) for start, whole in pairs]
+        return [(harness.Timing(start, 1, {}), harness.Timing(whole, 2, {"a": str(start)})) for start, whole in pairs]
 
     plain, ours = speed.rows("single", {"plain": runs((2, 18), (2, 99), (2, 14)), "ours": runs((4, 6), (4, 6), (4, 6))})
     assert plain == ["single", "plain", "18.0", "2.0", "16.0", "3.00x", "8.00x", "2.00", "100.0%"]
     assert ours[-1] == "0.0%"
+
+
+def test_growth_answers_as_many_questions_as_it_names(tmp_path, tiny_model, tiny_data):
+    timing = growth.measure("answer", 9, tiny_model, harness.DataFolders(Path(tiny_data), tmp_path))
+    assert len(timing.answers) == 9 and timing.gigabytes > 0.1
