@@ -40,6 +40,8 @@ class Options:
     """answer_hollow uses a model of one tiny layer, which leaves all that a script does around the model."""
     model_name_or_path: str = DEFAULT_MODEL
     """A DistilBERT."""
+    run_dir: Path | None = None
+    """A trained mixture, to ask one question of it too."""
     scale: float = 1
     """Multiplies every number of questions."""
 
@@ -88,8 +90,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = options.model_name_or_path
     slowest = max((timed([script, "--help"]).seconds, script.name) for script in REPO.glob("*.py"))
     print(f"The slowest --help takes {slowest[0]:.2f} s ({slowest[1]}).")
-    asking = [REPO / "run_moe.py", "--generalist", model, "--question", "Who pays?", "--context", "The Tenant pays."]
-    print(f"One question takes {median(timed(asking).seconds for _ in range(3)):.1f} s.")
+    for flag, value in {"--generalist": model, "--run_dir": options.run_dir}.items():
+        if value:
+            asking = [REPO / "run_moe.py", flag, value, "--question", "Who pays?", "--context", "The Tenant pays."]
+            print(f"One question with {flag} takes {median(timed(asking).seconds for _ in range(3)):.1f} s.")
     print("\n| job | questions | seconds | peak GB |\n|---|---|---|---|")
     with TemporaryDirectory() as scratch:
         data = DataFolders(options.data_dir, Path(scratch))

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from qa_utils.cli import UserError
 from qa_utils.files import write_jsonl
-from qa_utils.splits import DataOptions, load_splits, subset
+from qa_utils.splits import DataOptions, list_domains, load_splits, subset
 
 REPO = Path(__file__).parent.parent
 Command = list[object]
@@ -48,8 +48,8 @@ def timed(command: Command, output_dir: Path | None = None) -> Timing:
 
 class DataFolders:
     def __init__(self, data_dir: Path, scratch: Path) -> None:
-        self.splits = sorted(load_splits(DataOptions(data_dir)), key=lambda split: str(split[0][0].domain))
-        self.scratch = scratch
+        self.domains, self.scratch = list_domains(data_dir), scratch
+        self.splits = list(load_splits(DataOptions(data_dir, tuple(self.domains))))
 
     def __call__(self, train: int, dev: int, repeat: bool = False) -> Path:
         """A data folder with this many questions of each domain. Its ids are unique, whatever the source's."""
@@ -58,6 +58,10 @@ class DataFolders:
             usable = [[each for each in split if each.spans] for split in both]
             pooled = usable[0] + usable[1]
             for split, size, own in zip(("train", "dev"), (train, dev), usable, strict=True):
+                if size > len(own) and not repeat:
+                    raise UserError(
+                        f"{own[0].domain} has {len(own)} usable {split} questions, not {size}; ask for fewer"
+                    )
                 # A new ending in each round, or only we would gain, by tokenizing a repeated context once.
                 rounds = (replace(each, context=f"{each.context} {turn}") for turn in count() for each in pooled)
                 examples = islice(rounds, size) if repeat else subset(own, size)

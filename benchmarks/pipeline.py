@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils.checkpoints import Settings
-from qa_utils.cli import parse
+from qa_utils.cli import parse, run
 from qa_utils.files import write_json
 from qa_utils.mixture import Expert, Mixture
 from qa_utils.network import Network
@@ -56,4 +56,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

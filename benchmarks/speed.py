@@ -39,7 +39,7 @@ class Options:
     """A DistilBERT."""
     train_questions: int = 24
     """Of each domain, in train and in dev, for the two training jobs."""
-    predict_questions: int = 128
+    predict_questions: int = 100
     """Of each domain."""
     pipeline_questions: int = 50_000
     """In all; the data is repeated as needed."""
@@ -47,7 +47,7 @@ class Options:
     engines: tuple[Literal["eager", "compile", "onnxruntime", "openvino"], ...] = ("eager", "compile")
     """A tuned contender for each. The last two need their packages and onnx, and run only the single model."""
     batch_tokens: tuple[int, ...] = (512, 2048, 8192)
-    """The tuned contenders use whichever of these batch sizes is fastest."""
+    """The tuned contenders predict with whichever of these batch sizes is fastest. Add larger ones on a GPU."""
     max_seq_length: int = 384
     torch_compile: bool = False
     """Pass this flag to our scripts."""
@@ -104,7 +104,7 @@ class Benchmark:
         blended = [self.scratch / work / f"member{at}" for at in range(4)]
         for at, (model, folder) in enumerate(zip(cycle(models), blended, strict=False)):
             if not folder.exists():
-                nudge(model, folder, "embeddings.LayerNorm" if work == "separate_blend" else "qa_outputs", at)
+                nudge(model, folder, work == "separate_blend", at)
         return blended
 
     def command(self, work: str, contender: str, data: Path) -> Command:
@@ -113,7 +113,8 @@ class Benchmark:
         if contender != "ours":
             if work == "routed":
                 models = [self.trained("tuned eager") / "gate", *models]
-            tuned = ["--tuned", "--engine", contender.split()[-1], "--batch_tokens", self.batch_tokens]
+            tuned = ["--tuned", "--engine", contender.split()[-1]]
+            tuned += [] if work in ("adapt", "train") else ["--batch_tokens", str(self.batch_tokens)]
             job = ["--job", STOCK_JOBS.get(work, "blend"), "--models", *models, "--data_dir", data, *self.window]
             return [REPO / "benchmarks/stock.py", *job, *(tuned if contender != "plain" else [])]
         training: Command = ["--data_dir", data, "--model_name_or_path", start, *self.window]
@@ -139,7 +140,7 @@ class Benchmark:
             self.batch_tokens = size
             seconds[size] = timed(self.command("single", "tuned eager", data), self.scratch / "out").seconds
         self.batch_tokens = min(seconds, key=seconds.__getitem__)
-        print(f"The tuned contenders use batches of {self.batch_tokens:,} tokens.")
+        print(f"The tuned contenders predict in batches of {self.batch_tokens:,} tokens.")
 
     def measure(self, work: str) -> float:
         """Print a row for each contender, and return our steady seconds."""
@@ -164,10 +165,12 @@ class Benchmark:
         return median(whole.seconds - start_up.seconds for start_up, whole in runs["ours"])
 
 
-def nudge(model: Path, folder: Path, layer: str, steps: int) -> None:
-    """Copy a model with one bias a little changed, which ends all sharing from that layer up."""
-    from safetensors.torch import load_file, save_file
+def nudge(model: Path, folder: Path, whole: bool, steps: int) -> None:
+    """Copy a model with one bias a little changed, which ends the sharing of its top, or of the whole."""
+    from safetensors.numpy import load_file, save_file
 
+    first_of_top = json.loads((model / "config.json").read_bytes())["n_layers"] * 2 // 3
+    layer = "embeddings.LayerNorm" if whole else f"layer.{first_of_top}.ffn.lin2"
     weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
     weights = {name: value + 1e-5 * steps * name.endswith(f"{layer}.bias") for name, value in weights.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -193,6 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
     with TemporaryDirectory() as scratch:
         benchmark = Benchmark(options, Path(scratch))
+        print(f"The domains, each with an expert: {', '.join(benchmark.data.domains)}.")
         if len(options.batch_tokens) > 1:
             benchmark.pick_batch_size()
         print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak GB | as plain |")

@@ -3,7 +3,7 @@
 plain: fp32, every window padded to full length, and a whole classifier as the gate, on every window.
 tuned: the hardware's fast precision, batches sorted by length, fused AdamW, and the gate on first windows only.
 
-benchmarks/speed.py runs this file. It takes only its flags, the choice of precision and the metric from the project.
+benchmarks/speed.py runs this file. From the project it takes only flags, precision, pack size and the metric.
 """
 
 import json
@@ -28,6 +28,7 @@ from transformers import (
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils.cli import parse, run
+from qa_utils.packing import pack_tokens
 from qa_utils.runtime import pick_dtype
 from qa_utils.scoring import score_answers
 
@@ -45,7 +46,7 @@ class Options:
     output_dir: Path
     tuned: bool = False
     engine: Literal["eager", "compile", "onnxruntime", "openvino"] = "eager"
-    batch_tokens: int = 2048
+    batch_tokens: int = pack_tokens(DEVICE)
     """Tokens in a tuned forward pass."""
     max_seq_length: int = 384
     max_answer_length: int = 30
@@ -224,7 +225,7 @@ class Stock:
         scaler = torch.amp.GradScaler(DEVICE.type, enabled=self.dtype == torch.float16)
         forward = torch.compile(model, dynamic=True) if self.options.engine == "compile" else model
         precision = torch.autocast(DEVICE.type, self.dtype, enabled=self.dtype != torch.float32)
-        generator, best = np.random.default_rng(0), -1.0
+        generator, best, kept = np.random.default_rng(0), -1.0, {}
         for _ in range(epochs):
             model.train()
             for module in frozen if self.options.tuned else ():
@@ -251,7 +252,9 @@ class Stock:
                 score = evaluate(forward)
             if score > best:
                 best = score
-                model.save_pretrained(folder)
+                kept = {name: value.detach().clone() for name, value in model.named_parameters() if value.requires_grad}
+        model.load_state_dict(kept, strict=False)
+        model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
     def fit_spans(self, start: str, train: list[Record], dev: list[Record], folder: Path) -> str:

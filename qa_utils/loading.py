@@ -110,7 +110,8 @@ def _share_layers(checkpoint: Checkpoint, known: dict[str, nn.Module], dtype: to
         layers[index] = known.setdefault(prefix, layers[index])
     cast(layers[: len(prefixes) - 1].parameters(), dtype)
     # Weights are views of their mapped file, and any one of them would keep the whole file in memory.
-    for parameter in set(checkpoint.model.parameters()) - loaded if loaded else ():
+    parameters = set(checkpoint.model.parameters())
+    for parameter in parameters - loaded if parameters & loaded else ():
         if parameter.dtype == torch.float32:  # a cast has copied the others
             parameter.data = parameter.data.clone()
     return prefixes

@@ -113,7 +113,8 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                     break
         # A signal may have reached one process alone, even during the last save.
         if accelerator.reduce(torch.tensor(len(signals), device=accelerator.device), "sum"):
-            save()
+            with _stop_signals():
+                save()
             accelerator.print(f"Stopped after step {progress.step}. {RESUME_HINT}.")
             raise SystemExit(EXIT_STOPPED)
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from conftest import call, flags, read_json
+from conftest import call, flags, make_data, read_json, read_jsonl
 
 import run_moe
 from benchmarks import growth, harness, speed, stock
+from qa_utils.cli import UserError
 
 
 def stock_answers(folder, data, job, models, **options):
@@ -48,6 +49,14 @@ def test_ratios_come_from_medians():
     plain, ours = speed.rows("single", {"plain": runs((2, 18), (2, 99), (2, 14)), "ours": runs((4, 6), (4, 6), (4, 6))})
     assert plain == ["single", "plain", "18.0", "2.0", "16.0", "3.00x", "8.00x", "2.00", "100.0%"]
     assert ours[-1] == "0.0%"
+
+
+def test_data_folders_hold_every_domain_and_never_fewer_questions_than_asked(tmp_path):
+    make_data(tmp_path / "source", ["newsqa", "reviews"], words=["pear"])
+    folders = harness.DataFolders(tmp_path / "source", tmp_path)
+    assert [len(read_jsonl(path)) for path in folders(1, 50, repeat=True).glob("dev/*")] == [50, 50]
+    with pytest.raises(UserError, match="newsqa has 8 usable dev questions, not 9"):
+        folders(1, 9)
 
 
 def test_growth_answers_as_many_questions_as_it_names(tmp_path, tiny_model, tiny_data):
