@@ -1,8 +1,10 @@
 """Flags in, errors out. Imports nothing heavy, so that --help is instant."""
 
 import atexit
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, fields, is_dataclass
@@ -12,6 +14,7 @@ import tyro
 
 Options = TypeVar("Options")
 FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+KEEP_FREED_MEMORY = {-1: 1 << 28, -3: 1 << 25}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes
 
 
 class UserError(Exception):
@@ -58,6 +61,9 @@ def run(main: Callable[[], object]) -> None:
     # Otherwise the collector spends over a second on the objects that PyTorch and transformers make at import.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    if platform.libc_ver()[0] == "glibc":  # which would return each layer's activations, and fault them in again
+        for option, size in KEEP_FREED_MEMORY.items():
+            ctypes.CDLL(None).mallopt(option, size)
     try:
         main()
     except (UserError, OSError) as error:
