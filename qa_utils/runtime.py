@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import psutil
 import torch
+import torch.distributed.nn  # imported later, its default arguments would hold the group, and keep its threads alive
 from accelerate import Accelerator, PartialState
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object

@@ -1,9 +1,12 @@
 """Every script under `accelerate launch` and each config, with real processes on loopback."""
 
 import json
+import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 from functools import cache
 from importlib.util import find_spec
@@ -245,6 +248,7 @@ def test_a_signal_ends_the_whole_launch(launcher, inputs, tmp_path, victim, numb
     endless = flags(
         data_dir=inputs / "data", model_name_or_path=inputs / "model", output_dir=tmp_path, num_train_epochs=10**6
     )
+    endless += flags(checkpointing_steps=500)  # so that the first epoch is saved, wherever the signal falls
     with running([*launcher, *config("multi_cpu"), REPO / "train_qa.py", *endless], PYTHONUNBUFFERED=1) as job:
         log = "".join(takewhile(lambda line: "Epoch 1" not in line, job.stdout))
         assert "2 x cpu" in log, log
@@ -253,3 +257,17 @@ def test_a_signal_ends_the_whole_launch(launcher, inputs, tmp_path, victim, numb
         job.communicate(timeout=PATIENCE)  # which returns once every process has closed its output
     assert job.returncode and len(processes) == 2
     assert list(tmp_path.glob("in_progress/step-*")) and not (tmp_path / "config.json").exists()
+
+
+def test_nothing_keeps_the_process_group_alive_at_exit(tmp_path):
+    """Its threads would outlive the interpreter, and now and then abort a finished job."""
+    program = f"""
+import torch, weakref, qa_utils.runtime
+torch.distributed.init_process_group("gloo", {(tmp_path / "store").as_uri()!r}, rank=0, world_size=1)
+import qa_utils.span_task
+group = weakref.ref(torch.distributed.group.WORLD)
+torch.distributed.destroy_process_group()
+assert group() is None
+"""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    subprocess.run([sys.executable, "-c", program], cwd=REPO, env=os.environ | loopback, check=True, timeout=PATIENCE)
