@@ -33,7 +33,7 @@ def main() -> None:
         raise UserError(f"{options.run_dir} has no gate")
     for file in options.files:
         questions = gate.windower(subset(read_examples(options.data_dir / file), options.questions))
-        verdicts = gate.verdicts([question.windows[0] for question in questions])
+        verdicts = gate.verdicts(questions)
         counts = Counter(verdict.likeliest if verdict.is_familiar else "unknown" for verdict in verdicts)
         unsure = sum(max(verdict.probabilities.values()) < 0.95 for verdict in verdicts)
         shares = ", ".join(f"{name} {count / len(verdicts):.1%}" for name, count in counts.most_common())

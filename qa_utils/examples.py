@@ -43,6 +43,11 @@ class Example:
     def where(self) -> str:
         return f"{self.source}: question {self.id!r}" if self.source else f"question {self.id!r}"
 
+    @property
+    def document_length(self) -> int:
+        """The characters of the context or, if it joins several documents, of the first."""
+        return self.breaks[0] - 1 if self.breaks else len(self.context)
+
     def to_record(self) -> dict[str, Any]:
         """The project's own JSON Lines record, which is the Hub's SQuAD schema."""
         record: dict[str, Any] = {"id": self.id, "question": self.question, "context": self.context}

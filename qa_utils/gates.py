@@ -15,7 +15,7 @@ from qa_utils.cli import UserError
 from qa_utils.network import Network
 from qa_utils.novelty import Extent, is_inside
 from qa_utils.packing import Batch, batches
-from qa_utils.windows import Window, Windower
+from qa_utils.windows import Question, Window, Windower
 
 HEAD_FILE = "gate_head.safetensors"
 MLP_WIDTH = 64
@@ -96,13 +96,14 @@ class Gate:
     windower: Windower
     settings: Settings
 
-    def verdicts(self, first_windows: Sequence[Window]) -> list[Verdict]:
-        rows = window_rows(self.network, first_windows)
+    def verdicts(self, questions: Sequence[Question]) -> list[Verdict]:
+        rows = window_rows(self.network, [question.windows[0] for question in questions])
+        lengths = torch.tensor([question.example.document_length for question in questions])
         logits = self.head(rows) if self.head else rows
         familiar = torch.ones(len(rows), dtype=torch.bool)
         for domain, extent in self.head.extents.items() if self.head else ():
             chosen = logits.argmax(1) == domain
-            familiar[chosen] = is_inside(extent, rows[chosen])
+            familiar[chosen] = is_inside(extent, rows[chosen], lengths[chosen])
         return [
             Verdict(dict(zip(self.settings.domains, row, strict=True)), is_familiar)
             for row, is_familiar in zip(logits.softmax(1).tolist(), familiar.tolist(), strict=True)

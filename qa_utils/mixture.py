@@ -120,7 +120,7 @@ class Mixture:
         windowed = cache(lambda windower: windower(examples))
         verdicts = [Verdict()] * len(examples)
         if self.gate and self.routing != "uniform":
-            verdicts = self.gate.verdicts([question.windows[0] for question in windowed(self.gate.windower)])
+            verdicts = self.gate.verdicts(windowed(self.gate.windower))
         weights = [self._weights(verdict) for verdict in verdicts]
         routes = defaultdict(list)
         for index, route in enumerate(weights):

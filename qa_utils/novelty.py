@@ -11,6 +11,8 @@ MOST_QUESTIONS = 256  # of a domain, which bounds its extent's size and cost
 FEWEST_CONTEXTS = 8  # an extent from fewer can turn away most of its own domain
 FOLDS = 12
 RIDGE = 0.3  # times the mean squared distance from the domain's mean
+LENGTH_WEIGHT = 1.8  # of the squared deviation in a document's length, beside six distances of unit spread
+LEAST_LENGTH_SPREAD = 0.25  # in log characters: training texts that were cut to one size must not shut out all others
 TINY = 1e-6
 Extent = dict[str, Tensor]
 
@@ -38,9 +40,20 @@ def _distances(shape: Extent, features: Tensor) -> Tensor:
     return torch.cat([unexplained, unexplained / ((parts - shape["centre"]).square().sum(2) + TINY)]).log().T
 
 
-def fit_extent(features: Tensor, contexts: Sequence[int], others: Sequence[Tensor]) -> Extent | None:
-    """A domain's extent, from its questions' features and the other domains' means. None from too few contexts."""
-    if len(set(contexts)) < FEWEST_CONTEXTS:
+def _length_distances(usual: Tensor, lengths: Tensor) -> Tensor:
+    """A first window cannot show how long its document is, which sets many domains apart."""
+    mean, spread = usual
+    return LENGTH_WEIGHT * ((lengths.log1p() - mean) / spread).square()
+
+
+def _usual_length(lengths: Tensor) -> Tensor:
+    return torch.stack([lengths.log1p().mean(), lengths.log1p().std().clamp(min=LEAST_LENGTH_SPREAD)])
+
+
+def fit_extent(features: Tensor, lengths: Tensor, contexts: Sequence[int], others: Sequence[Tensor]) -> Extent | None:
+    """A domain's extent, from its questions and the other domains' mean features. None from too few contexts."""
+    count = len(set(contexts))
+    if count < FEWEST_CONTEXTS:
         return None
     folds = torch.tensor(contexts).unique(return_inverse=True)[1] % FOLDS
 
@@ -48,10 +61,17 @@ def fit_extent(features: Tensor, contexts: Sequence[int], others: Sequence[Tenso
         return _shape(rows, torch.stack([rows.mean(0), *others]).mean(0))
 
     # Questions about one context lie close together, so a new question's distance shows only on held-out contexts.
-    held_out = torch.cat([_distances(shape(features[folds != k]), features[folds == k]) for k in folds.unique()])
-    weights = 1 / held_out.std(0).clamp(min=0.05)
-    return shape(features) | {"weights": weights, "limit": (held_out @ weights).quantile(KEPT_SHARE)}
+    held_out = [folds == fold for fold in folds.unique()]
+    by_features = torch.cat([_distances(shape(features[~rows]), features[rows]) for rows in held_out])
+    by_length = torch.cat([_length_distances(_usual_length(lengths[~rows]), lengths[rows]) for rows in held_out])
+    weights = 1 / by_features.std(0).clamp(min=0.05)
+    # A new context is the farthest of all one time in count + 1, so few contexts need a higher quantile.
+    limit = (by_features @ weights + by_length).quantile(min(1.0, KEPT_SHARE * (count + 1) / count))
+    return shape(features) | {"weights": weights, "length": _usual_length(lengths), "limit": limit}
 
 
-def is_inside(extent: Extent, features: Tensor) -> Tensor:
-    return _distances(extent, features) @ extent["weights"] <= extent["limit"]
+def is_inside(extent: Extent, features: Tensor, lengths: Tensor) -> Tensor:
+    distances = _distances(extent, features) @ extent["weights"]
+    if "length" in extent:  # a stored gate may have none
+        distances += _length_distances(extent["length"], lengths)
+    return distances <= extent["limit"]

@@ -42,6 +42,7 @@ class TrainingSet:
         self.dev: list[Example] = []
         self.domains: list[str] = []  # of each question
         self.contexts: list[int | None] = []  # a checksum of each question's context; None for an augmented copy
+        self.document_lengths: list[int] = []
         digests, parts = [], []
         for train, dev in splits:
             self.dev += dev
@@ -55,6 +56,7 @@ class TrainingSet:
                     _write(path, _rows(train, windower, max_windows, every_occurrence=not by_window))
             self.domains += [str(example.domain) for example in train]
             self.contexts += [None if COPY_MARK in e.id else zlib.crc32(e.context.encode()) for e in train]
+            self.document_lengths += [example.document_length for example in train]
             parts.append(datasets.Dataset.from_file(str(path)))
         self.identity = {
             "training data": digest(digests),

@@ -1,5 +1,6 @@
 """Unseen domains, calibrated scores, and the intervals of the report."""
 
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from conftest import DOMAINS, call, make_data, make_records, read_json, read_jsonl, write_records
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 import adapt
 import report
@@ -44,10 +46,33 @@ def test_an_extent_keeps_new_contexts_though_its_own_questions_cluster():
     torch.manual_seed(0)
     contexts = torch.arange(20).repeat_interleave(10)
     features = torch.randn(20, 300)[contexts] + 0.1 * torch.randn(200, 300)
-    extent = fit_extent(features, contexts.tolist(), [])
-    assert is_inside(extent, torch.randn(500, 300)).float().mean() > 0.85
-    assert not is_inside(extent, torch.randn(500, 300) + 2).any()
-    assert fit_extent(features, (contexts % 7).tolist(), []) is None
+    lengths, new_lengths = torch.randint(500, 1500, [20])[contexts], torch.randint(500, 1500, [500])
+    extent = fit_extent(features, lengths, contexts.tolist(), [])
+    assert is_inside(extent, torch.randn(500, 300), new_lengths).float().mean() > 0.85
+    assert not is_inside(extent, torch.randn(500, 300) + 2, new_lengths).any()
+    assert not is_inside(extent, torch.randn(500, 300), 20 * new_lengths).any()
+    assert fit_extent(features, lengths, (contexts % 7).tolist(), []) is None
+
+
+def test_texts_cut_to_one_size_leave_room_for_others():
+    torch.manual_seed(0)
+    extent = fit_extent(torch.randn(100, 300), torch.full([100], 1000), list(range(100)), [])
+    assert is_inside(extent, torch.randn(500, 300), torch.randint(800, 1200, [500])).float().mean() > 0.85
+
+
+def test_the_gate_measures_one_document_and_opens_without_a_length(tmp_path, tiny_run):
+    records = make_records("fruit", 20, "new")
+    questions, contexts = ([record[key] for record in records] for key in ("question", "context"))
+
+    def known(run, contexts):
+        return sum(reply.domain == "fruit" for reply in load(run).ask_many(questions, contexts))
+
+    assert known(tiny_run, [[context] * 40 for context in contexts]) == known(tiny_run, contexts) > 15
+    endless = [context + " apple" * 5000 for context in contexts]
+    assert known(tiny_run, endless) == 0
+    head = shutil.copytree(tiny_run, tmp_path / "run") / "gate/gate_head.safetensors"
+    save_file({key: value.clone() for key, value in load_file(head).items() if not key.endswith(".length")}, head)
+    assert known(tmp_path / "run", endless) > 5
 
 
 def test_augmented_copies_do_not_shrink_a_domain(tmp_path, tiny_model):

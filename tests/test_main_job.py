@@ -99,9 +99,7 @@ def test_top1_and_threshold_give_the_chosen_models_own_answers(tmp_path, tiny_ru
 def test_blends_decode_the_weighted_average_of_logits(tiny_run, routing):
     model = load(tiny_run, routing=routing, mixed_precision="no", max_answer_length=1)
     (question,) = model.mixture.gate.windower([Example("0", QUESTION, CONTEXT)])
-    weights = {
-        f"experts/{name}": p for name, p in model.mixture.gate.verdicts(question.windows)[0].probabilities.items()
-    }
+    weights = {f"experts/{name}": p for name, p in model.mixture.gate.verdicts([question])[0].probabilities.items()}
     if routing == "uniform":
         weights = dict.fromkeys([*weights, "generalist"], 0.25)
     blended = sum(weight * stock_logits(tiny_run / part) for part, weight in weights.items())
