@@ -123,7 +123,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     gate = f"--gate_type={options.gate_type}", f"--threshold={options.threshold}"
     stage("train_gate", *gate, *to_flags(data, in_run, windows, gate_training))
     stage("run_moe", f"--run_dir={run_dir}", f"--trunk_cache_gb={training.trunk_cache_gb}", *to_flags(data, answering))
-    report("These dev questions also picked each model's epoch and calibrated it, so new ones will do a little worse.")
+    if not training.keep_last_epoch:
+        report("These dev questions also picked each model's epoch, so new ones will do a little worse.")
 
 
 def command() -> None:

@@ -10,6 +10,7 @@ Without --output_dir, the model goes to its place in the run folder.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from qa_utils.cli import UserError, parse, run
 from qa_utils.mrqa import IN_DOMAIN
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from accelerate.utils import set_seed
 
     from qa_utils.checkpoints import load_checkpoint
+    from qa_utils.decoding import fit_answer_lengths
     from qa_utils.losses import question_loss, window_loss
     from qa_utils.network import SpanHead, frozen_depth
     from qa_utils.runtime import make_accelerator
@@ -67,7 +69,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     accelerator = make_accelerator(options.training, output_dir)
     set_seed(options.training.seed)  # for a new head
     checkpoint = load_checkpoint(start, options.windows, train_as="span")
-    checkpoint.settings = replace(checkpoint.settings, domains=domains)
     model = checkpoint.model
     depth = frozen_depth(model, options.model.freeze_layers, is_bare=checkpoint.has_new_head)
     accelerator.print(f"Training on {', '.join(domains)}, starting from {start} with {depth} layers frozen")
@@ -75,9 +76,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     by_window = options.objective.loss == "window"
     windower = Windower(checkpoint.tokenizer, checkpoint.settings)
     data = TrainingSet(load_splits(options.data), windower, options.objective.max_train_windows, by_window)
+    answer_lengths = None if by_window else fit_answer_lengths(data.answer_tokens)  # the reports' way has no prior
+    checkpoint.settings = replace(checkpoint.settings, domains=domains, answer_lengths=answer_lengths)
 
     head, loss = SpanHead(model), window_loss if by_window else question_loss
-    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training)
+    may_drop = is_expert and Path(start).name == GENERALIST and not options.training.keep_last_epoch
+    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training, may_drop)
     recipe = BARE_ENCODER if checkpoint.has_new_head else ONE_DOMAIN if is_expert else POOLED
     train(accelerator, task, recipe, options.training, output_dir)
 

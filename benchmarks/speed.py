@@ -28,6 +28,7 @@ from qa_utils.splits import DataOptions, load_split
 
 Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
 STOCK_JOBS = {"adapt": "adapt", "routed": "route", "train": "train", "pipeline": "pipeline"}  # the others blend
+STOCK_DECODING = ("--max_answer_length", 30, "--length_prior", 0)  # so that the answers can be compared
 FOR_ONE_MODEL = ("onnxruntime", "openvino")
 
 
@@ -118,7 +119,7 @@ class Benchmark:
             job = ["--job", STOCK_JOBS.get(work, "blend"), "--models", *models, "--data_dir", data, *self.window]
             return [REPO / "benchmarks/stock.py", *job, *(tuned if contender != "plain" else [])]
         training: Command = ["--data_dir", data, "--model_name_or_path", start, *self.window]
-        answering: Command = [REPO / "run_moe.py", "--data_dir", data, "--max_answer_length", 30]
+        answering: Command = [REPO / "run_moe.py", "--data_dir", data, *STOCK_DECODING]
         if self.options.torch_compile and work != "pipeline":
             training, answering = [*training, "--torch_compile"], [*answering, "--torch_compile"]
         match work:

@@ -31,6 +31,7 @@ class Settings:
     doc_stride: int = 128
     domains: list[str] = field(default_factory=list)
     max_answer_length: int = 30
+    answer_lengths: list[float] | None = None  # mean and spread of the training answers' log tokens; None: no prior
     null_threshold: float | None = None  # None: never taught to abstain
     calibration: list[float] | None = None  # None: scores are softmax probabilities
     gate_threshold: float | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from qa_utils.scoring import answer_words
 from qa_utils.windows import Question
 
+LEAST_LENGTH_SPREAD = 0.3  # in log tokens: answers of one length must not rule out all others
 RIVALS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
 
 
@@ -42,6 +43,19 @@ def span_scores(question: Question, logits: Sequence[np.ndarray], max_tokens: in
         words = np.searchsorted(word_starts, ends - 1, side="right")  # the word that each token ends in
         scores[_ahead(words, width, 0) - words[:, None] >= max_words] = -np.inf
     return scores
+
+
+def fit_answer_lengths(tokens: np.ndarray) -> list[float] | None:
+    logs = np.log(tokens[tokens > 0])
+    return [float(logs.mean()), max(float(logs.std()), LEAST_LENGTH_SPREAD)] if logs.size else None
+
+
+def length_scores(answer_lengths: Sequence[float] | None, width: int) -> np.ndarray:
+    """The log-normal likelihood of 1 to `width` tokens. Start and end logits are made apart, so they lack it."""
+    if answer_lengths is None:
+        return np.zeros(width, np.float32)
+    (mean, spread), logs = answer_lengths, np.log(np.arange(1, width + 1, dtype=np.float32))
+    return -(((logs - mean) / spread) ** 2) / 2 - logs
 
 
 def _ahead(values: np.ndarray, width: int, fill: float) -> np.ndarray:

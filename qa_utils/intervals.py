@@ -9,6 +9,21 @@ RESAMPLES = 2000
 COVERAGE_POINTS = 50
 
 
+def bootstrap(values: np.ndarray, contexts: Sequence[str]) -> np.ndarray | None:
+    """A 95% [low, high] for the mean of each column. None for a single context, which shows no spread.
+
+    Whole contexts are drawn, because questions about one text succeed or fail together.
+    """
+    groups = np.unique(contexts, return_inverse=True)[1]
+    sums = np.column_stack([np.bincount(groups, column) for column in (*values.T, None)])
+    if len(sums) < 2:
+        return None
+    generator = np.random.default_rng(0)
+    draws = (np.bincount(generator.integers(len(sums), size=len(sums)), minlength=len(sums)) for _ in range(RESAMPLES))
+    totals = np.array([counts @ sums for counts in draws])
+    return np.percentile(totals[:, :-1] / totals[:, -1:], [2.5, 97.5], axis=0).T
+
+
 @dataclass(frozen=True)
 class Marks:
     """A row for each labelled question."""
@@ -38,20 +53,7 @@ class Marks:
         return replace(mine, values=mine.values - theirs.values)
 
     def interval(self) -> np.ndarray | None:
-        """95% of EM and of F1, as [[low, high], [low, high]]. None for a single context, which shows no spread.
-
-        Whole contexts are drawn, because questions about one text succeed or fail together.
-        """
-        contexts = np.unique([context for _, context in self.questions], return_inverse=True)[1]
-        sums = np.column_stack([np.bincount(contexts, column) for column in (*self.values.T, None)])
-        if len(sums) < 2:
-            return None
-        generator = np.random.default_rng(0)
-        draws = (
-            np.bincount(generator.integers(len(sums), size=len(sums)), minlength=len(sums)) for _ in range(RESAMPLES)
-        )
-        totals = np.array([counts @ sums for counts in draws])
-        return np.percentile(totals[:, :2] / totals[:, 2:], [2.5, 97.5], axis=0).T
+        return bootstrap(self.values, [context for _, context in self.questions])
 
     def coverage(self) -> list[tuple[int, float]]:
         """EM on the most confident answers, by the percentage of the questions that they cover."""

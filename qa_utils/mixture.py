@@ -12,7 +12,7 @@ import torch
 from qa_utils.calibration import UNCALIBRATED, evidence, sigmoid
 from qa_utils.checkpoints import Settings
 from qa_utils.cli import UserError
-from qa_utils.decoding import Span, best_spans, null_margin, span_scores
+from qa_utils.decoding import Span, best_spans, length_scores, null_margin, span_scores
 from qa_utils.examples import Example
 from qa_utils.gates import Gate, Verdict
 from qa_utils.network import Network
@@ -43,7 +43,7 @@ class Answer:
     domain: str | None  # the gate's verdict; None if it recognises no domain
     nearest_domain: str | None  # the likeliest, recognised or not
     gate_confidence: float | None
-    logit: float | None  # the best span's start + end logit
+    logit: float | None  # the highest start + end logit of any span
     null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
     n_best: list[Span]
 
@@ -165,7 +165,8 @@ class Mixture:
             return blended, span_scores(question, blended, limit, options.max_answer_words)
 
         blended, scores = blend(shares)
-        n_best, probability = best_spans(question, scores, options.n_best_size)
+        prior = options.length_prior * shares @ [length_scores(s.answer_lengths, scores.shape[1]) for s in settings]
+        n_best, probability = best_spans(question, scores + prior, options.n_best_size)
         logit = float(scores.max()) if n_best else None
         margin, excess, abstains = None, 0.0, False
 

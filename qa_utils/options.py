@@ -118,6 +118,8 @@ class TrainingOptions:
     """AdamW's, on matrices only."""
     max_grad_norm: float = 1.0
     """Clip gradients to this norm; 0 turns clipping off."""
+    keep_last_epoch: bool = False
+    """Let dev pick no weights, so that its scores are not flattered. Default: keep the best epoch by dev."""
     seed: int = 0
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
@@ -172,6 +174,8 @@ class AnswerOptions:
     """The longest answer in tokens. Default: the checkpoint's, else 30."""
     max_answer_words: int | None = None
     """Also limit answers to this many words; the first report's reduced output length is 9."""
+    length_prior: float = 0.25
+    """How far to favour answers as long as those that the model was trained on; 0 ranks by logits alone."""
     n_best_size: int = 5
     """How many distinct answers to list."""
     null_score_diff_threshold: float | None = None
@@ -183,6 +187,7 @@ class AnswerOptions:
 
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)
+        require(self, "length_prior", 0, 10)
         require(self, "max_answer_length max_answer_words n_best_size", 1)
         counts = (self.n_best_size, self.max_answer_length or 1, self.max_answer_words or 1)
         if not all(isinstance(count, int) for count in counts):

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from torch import Tensor, nn
 
 from qa_utils.calibration import evidence, fit_calibration
 from qa_utils.checkpoints import Checkpoint
+from qa_utils.files import digest
+from qa_utils.intervals import bootstrap
 from qa_utils.losses import Items
 from qa_utils.mixture import Answer, Expert, Mixture
-from qa_utils.network import Network, for_inference, make_top, make_trunk
+from qa_utils.network import Network, Top, for_inference, make_top, make_trunk
 from qa_utils.options import GENERALIST, TrainingOptions
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
-from qa_utils.scoring import fit_null_threshold, score_answer, score_answers
+from qa_utils.scoring import fit_null_threshold, mean_scores, score_answer
 from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
 from qa_utils.trunk import fingerprint
@@ -32,8 +35,10 @@ def answer_limit(longest: int) -> int:
     return math.ceil(1.25 * longest) + 2
 
 
-def fit_on_dev(answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool) -> dict[str, Any]:
-    """The scores of uncalibrated answers that never abstain, with the threshold and the calibration that fit them."""
+def fit_on_dev(
+    answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool
+) -> tuple[dict[str, Any], np.ndarray]:
+    """For uncalibrated answers that never abstain: the scores, threshold and calibration, and each question's F1."""
     texts, fitted = [answer.answer for answer in answers], {}
     excesses = [0.0] * len(answers)
     if can_abstain:
@@ -41,13 +46,14 @@ def fit_on_dev(answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_ab
         fitted["null_threshold"] = threshold = fit_null_threshold(texts, margins, golds)
         texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
         excesses = [margin - threshold for margin in margins]
+    scores = [score_answer(text, gold) for text, gold in zip(texts, golds, strict=True)]
     rows, exact = [], []
-    for answer, excess, text, gold in zip(answers, excesses, texts, golds, strict=True):
+    for answer, excess, (is_exact, _) in zip(answers, excesses, scores, strict=True):
         if answer.logit is not None:  # an empty context tells nothing about the model
             rows.append(evidence(answer.score, answer.logit, excess, abstains=excess > 0))
-            exact.append(score_answer(text, gold)[0])
+            exact.append(is_exact)
     calibration = fit_calibration(np.array(rows), np.array(exact)) if rows else None
-    return {**score_answers(texts, golds), **fitted, "calibration": calibration}
+    return {**mean_scores(scores), **fitted, "calibration": calibration}, 100 * np.array(scores)[:, 1]
 
 
 def span_task(
@@ -59,8 +65,12 @@ def span_task(
     data: TrainingSet,
     loss: Callable[[Tensor, Batch, Items, bool], Tensor],
     options: TrainingOptions,
+    may_drop: bool = False,
 ) -> Task:
-    """Train `head` and all but the first `depth` layers of the checkpoint's model."""
+    """Train `head` and all but the first `depth` layers of the checkpoint's model.
+
+    With `may_drop`, the starting weights stay if dev shows the best epoch to be worse, beyond chance.
+    """
     device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
     trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
     top = make_top(checkpoint.model, head, depth)
@@ -75,16 +85,36 @@ def span_task(
         return loss(Network(trunk, trained_top, device)(batch), batch, items, data.has_unanswerable)
 
     @torch.inference_mode()
-    def evaluate() -> dict[str, Any]:
-        network = Network(trunk, for_inference(copy.deepcopy(top), device, dtype), device)
+    def on_dev(tried: Top) -> tuple[dict[str, Any], np.ndarray]:
+        network = Network(trunk, for_inference(copy.deepcopy(tried), device, dtype), device)
         # A threshold that is never reached leaves every best span, with its margin, for the fit.
         expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
         return fit_on_dev(answers, [example.answers or () for example in data.dev], data.has_unanswerable)
+
+    start = copy.deepcopy(top) if may_drop else top
+    start_on_dev = cache(lambda: on_dev(start))
+
+    def evaluate() -> dict[str, Any]:
+        results, f1 = on_dev(top)
+        if may_drop:
+            gains = f1 - start_on_dev()[1]
+            interval = bootstrap(gains[:, None], [digest([example.context]) for example in data.dev])
+            results["f1_gain"] = float(gains.mean())
+            results["f1_gain_interval"] = None if interval is None else interval[0].tolist()
+        return results
+
+    def review(best: dict[str, Any]) -> dict[str, Any]:
+        low, high = best.get("f1_gain_interval") or (0, 0)
+        if high >= 0:
+            return best
+        accelerator.print(f"Training changed dev F1 by {low:.1f} to {high:.1f}, so the starting weights stay")
+        top.load_state_dict(start.state_dict())
+        return {"epoch": 0, "step": 0, **start_on_dev()[0]}
 
     def save(folder: Path, results: dict[str, Any]) -> None:
         fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}
         checkpoint.save(folder, replace(settings, **fitted))  # type: ignore[arg-type]
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": loss.__name__}
-    return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth})
+    return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth}, review)

@@ -43,6 +43,8 @@ class Task:
     metric: str  # the result that picks the best epoch
     save: Callable[[Path, dict[str, Any]], None]  # write the model, given its dev results
     identity: dict[str, Any]  # the data, starting weights and settings that the result depends on
+    # Given the best epoch's results, those of the weights to save. It may put others into `module`.
+    review: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
 
 def train(accelerator: Accelerator, task: Task, recipe: Recipe, options: TrainingOptions, output_dir: Path) -> None:
@@ -52,6 +54,7 @@ def train(accelerator: Accelerator, task: Task, recipe: Recipe, options: Trainin
     identity = task.identity | {name: getattr(options, name) for name in shaping}
     identity |= {"learning_rate": recipe.learning_rate, "num_train_epochs": recipe.epochs, "batch": recipe.batch_size}
     identity["requested precision"] = options.mixed_precision  # one that the hardware chose may differ on a rerun
+    identity["keep_last_epoch"] = options.keep_last_epoch or None
     with RunFolder(accelerator, output_dir, identity, options.overwrite_output_dir) as folder:
         if folder.is_finished:
             accelerator.print(f"{output_dir} is already trained on this data with these settings")
@@ -124,13 +127,15 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
         results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss, **task.evaluate()}
         _report(accelerator, results)
         progress.epochs.append(results)
-        if not best or results[task.metric] >= progress.best[task.metric]:
+        if options.keep_last_epoch or not best or results[task.metric] >= progress.best[task.metric]:
             progress.best, best = results, weights
     bar.close()
 
     task.module.load_state_dict(best, strict=False)
+    progress.best = task.review(progress.best)
     folder.finish(lambda staged: task.save(staged, progress.best), progress)
-    accelerator.print(f"Saved epoch {progress.best['epoch']}, the best by dev {task.metric}, to {folder.output_dir}")
+    reason = "the last" if options.keep_last_epoch else f"the best by dev {task.metric}"
+    accelerator.print(f"Saved epoch {progress.best['epoch']}, {reason}, to {folder.output_dir}")
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:

@@ -73,9 +73,9 @@ class TrainingSet:
         )
         self.bounds = np.append(starts, len(lengths))
         self.sizes = np.add.reduceat(lengths, starts)
-        answer_tokens = self.table.column("answer_tokens").to_numpy()
-        self.longest_answer = int(answer_tokens.max())
-        self.has_unanswerable = bool((answer_tokens == 0).any())
+        self.answer_tokens = self.table.column("answer_tokens").to_numpy()[starts]  # an item's longest; 0 if none
+        self.longest_answer = int(self.answer_tokens.max())
+        self.has_unanswerable = bool((self.answer_tokens == 0).any())
 
     def __getitem__(self, item: int) -> list[Window]:
         first, stop = self.bounds[item : item + 2].tolist()

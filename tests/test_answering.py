@@ -45,6 +45,25 @@ def test_one_question_or_many(model):
         assert all(context[span.start : span.end] == span.answer for span in [reply, *reply.n_best])
 
 
+@pytest.mark.parametrize("words", [1, 4])
+def test_answers_lean_to_the_length_of_the_training_answers(tmp_path, tiny_model, words):
+    answer = " ".join(["dark"] * words)
+    records = make_records("fruit", 20, 0)
+    label = {"text": [answer], "answer_start": [0]}
+    labelled = [r | {"context": f"{answer} {r['context']}", "answers": label} for r in records]
+    job = {"train_file": write_records(tmp_path / "train.jsonl", labelled), "model_name_or_path": tiny_model}
+    for loss in ("question", "window"):
+        call(train_qa, **job, learning_rate=0, num_train_epochs=1, loss=loss, output_dir=tmp_path / loss)
+
+    def lengths(loss, **options):
+        replies = load(tmp_path / loss, **options).ask_many([QUESTION] * 20, [r["context"] for r in records])
+        return [len(reply.answer.split()) for reply in replies]
+
+    assert set(lengths("question", length_prior=10)) == {words}
+    assert lengths("question", length_prior=0) == lengths("window", length_prior=10)
+    assert lengths("question").count(words) > lengths("window").count(words)
+
+
 def test_several_contexts_compete_and_no_answer_crosses_two(tiny_run):
     contexts = ["pear seed", "", "apple " * 90 + ". white peel", "plum"]
     reply = load(tiny_run, n_best_size=500).ask(QUESTION, contexts)

@@ -19,7 +19,7 @@ def stock_answers(folder, data, job, models, **options):
 def test_stock_transformers_gives_our_answers(tmp_path, tiny_run, tiny_data, options):
     models = [tiny_run / "generalist", tiny_run / "experts/fruit"]
     blend = {"generalist": models[0], "experts": f"fruit={models[1]}", "routing": "uniform", "max_answer_length": 30}
-    call(run_moe, **blend, data_dir=tiny_data, output_dir=tmp_path / "ours")
+    call(run_moe, **blend, length_prior=0, data_dir=tiny_data, output_dir=tmp_path / "ours")
     ours = read_json(tmp_path / "ours/predictions.json")
     assert stock_answers(tmp_path, tiny_data, "blend", models, **options) == ours
 

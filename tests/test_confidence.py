@@ -111,9 +111,9 @@ def test_an_empty_context_does_not_move_the_calibration(tiny_model):
     examples = [Example(r["id"], r["question"], r["context"]) for r in make_records("fruit", 9, 0)]
     *answers, empty = load(tiny_model).mixture.answer([*examples, Example("empty", "what ?", "")])
     golds = [[each.answer if at % 2 else "other"] for at, each in enumerate(answers)]
-    fitted = fit_on_dev([*answers, empty], [*golds, []], False)["calibration"]
-    assert fitted == fit_on_dev(answers, golds, False)["calibration"]
-    assert fit_on_dev([empty], [[]], True)["calibration"] is None
+    fitted = fit_on_dev([*answers, empty], [*golds, []], False)[0]["calibration"]
+    assert fitted == fit_on_dev(answers, golds, False)[0]["calibration"]
+    assert fit_on_dev([empty], [[]], True)[0]["calibration"] is None
 
 
 def test_an_untuned_score_counts_every_occurrence_of_the_answer(tiny_model):

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
 import adapt
+import report
 import run_moe
 import train_gate
 import train_qa
@@ -173,6 +174,29 @@ def test_the_best_epoch_is_kept_with_its_windows_and_answer_length(tmp_path, tin
     assert max(scores) > scores[-1]
     settings = read_json(tmp_path / "model/config.json")["qa_settings"]
     assert (settings["max_seq_length"], settings["doc_stride"], settings["max_answer_length"]) == (48, 7, 27)
+    call(train_qa, **files, **job, model_name_or_path=tiny_model, output_dir=tmp_path / "last", keep_last_epoch=True)
+    answers(tmp_path, generalist=tmp_path / "last", predict_file=files["validation_file"])
+    assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(scores[-1])
+
+
+@pytest.mark.parametrize(
+    ("dev_questions", "options", "is_dropped"), [(20, {}, True), (1, {}, False), (20, {"keep_last_epoch": True}, False)]
+)
+def test_an_expert_is_dropped_only_on_evidence(tmp_path, tiny_run, dev_questions, options, is_dropped):
+    generalist = shutil.copytree(tiny_run / "generalist", tmp_path / "run/generalist")
+    data, expert = make_data(tmp_path / "data", ["fruit"], dev=dev_questions), tmp_path / "run/experts/fruit"
+    mislabelled = [
+        r | {"answers": {"text": [r["context"].split()[0]], "answer_start": [0]}} for r in make_records("fruit", 80, 1)
+    ]
+    write_records(tmp_path / "data/train/fruit.jsonl", mislabelled)
+    call(train_qa, data_dir=data, domain="fruit", run_dir=tmp_path / "run", learning_rate=1e-2, **options)
+    kept = read_json(expert / "all_results.json")
+    assert all(epoch["f1"] < 50 for epoch in read_json(expert / "history.json")["epochs"])
+    assert (kept["epoch"] == 0, kept["f1"] > 80, not changed_layers(generalist, expert)) == (is_dropped,) * 3
+    answers(tmp_path, generalist=expert, data_dir=data)
+    assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(kept["f1"])
+    report.main(["--result_dirs", str(tmp_path / "run"), "--output_dir", str(tmp_path / "report")])
+    assert "experts/fruit" in (tmp_path / "report/report.html").read_text(encoding="utf-8")
 
 
 def test_accumulation_and_packs_do_not_change_the_losses(tmp_path, tiny_model, tiny_data):
