@@ -49,6 +49,9 @@ class Options:
 def save_hollow(model: str, folder: Path) -> None:
     from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoTokenizer
 
+    from qa_utils.runtime import start_processes
+
+    start_processes()  # which keeps the libraries' notices out of the table
     config = AutoConfig.from_pretrained(model, n_layers=1, n_heads=1, dim=8, hidden_dim=8)
     AutoModelForQuestionAnswering.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)

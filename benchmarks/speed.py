@@ -170,7 +170,7 @@ def nudge(model: Path, folder: Path, whole: bool, steps: int) -> None:
     """Copy a model with one bias a little changed, which ends the sharing of its top, or of the whole."""
     from safetensors.numpy import load_file, save_file
 
-    first_of_top = json.loads((model / "config.json").read_bytes())["n_layers"] * 2 // 3
+    first_of_top = json.loads((model / "run.json").read_bytes())["freeze_layers"]
     layer = "embeddings.LayerNorm" if whole else f"layer.{first_of_top}.ffn.lin2"
     weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
     weights = {name: value + 1e-5 * steps * name.endswith(f"{layer}.bias") for name, value in weights.items()}

@@ -50,6 +50,8 @@ class Options:
     """Tokens in a tuned forward pass."""
     max_seq_length: int = 384
     max_answer_length: int = 30
+    abstains: bool = False
+    """Give no answer when each window's first token outscores the best span."""
 
 
 @dataclass
@@ -164,7 +166,7 @@ class Stock:
         return [rows[at] for at in range(len(features))]
 
     def decode(self, records: Sequence[Record], features: Sequence[Feature], logits: Sequence[np.ndarray]) -> list[str]:
-        best = [(-np.inf, 0, 0)] * len(records)
+        best, nulls = [(-np.inf, 0, 0)] * len(records), [np.inf] * len(records)
         for feature, (starts, ends) in zip(features, logits, strict=True):
             at, context, limit = feature.question, feature.context, self.options.max_answer_length
             firsts, lasts = (
@@ -177,7 +179,9 @@ class Stock:
                 for last in lasts
                 if 0 <= last - first < limit
             ]
-            best[at] = max([best[at], *spans])
+            best[at], nulls[at] = max([best[at], *spans]), min(nulls[at], starts[0] + ends[0])
+        if self.options.abstains:
+            best = [max(span, (null, 0, 0)) for span, null in zip(best, nulls, strict=True)]
         return [record["context"][start:end].strip() for record, (_, start, end) in zip(records, best, strict=True)]
 
     def blend(self, names: Sequence[str], records: Sequence[Record]) -> list[str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qa_utils.calibration import reliability, score_quality
+
 RESAMPLES = 2000
 COVERAGE_POINTS = 50
 
@@ -54,6 +56,12 @@ class Marks:
 
     def interval(self) -> np.ndarray | None:
         return bootstrap(self.values, [context for _, context in self.questions])
+
+    def reliability(self) -> list[tuple[float, float, int]]:
+        return reliability(self.scores.tolist(), (self.values[:, 0] / 100).tolist())
+
+    def quality(self) -> dict[str, float | None]:
+        return score_quality(self.scores.tolist(), (self.values[:, 0] / 100).tolist())
 
     def coverage(self) -> list[tuple[int, float]]:
         """EM on the most confident answers, by the percentage of the questions that they cover."""

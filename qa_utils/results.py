@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from qa_utils.calibration import reliability, score_quality
 from qa_utils.cli import UserError
 from qa_utils.files import digest
 from qa_utils.intervals import Marks
@@ -52,8 +51,6 @@ class Result:
     overall: Score | None = None
     per_domain: dict[str, Score] = field(default_factory=dict)
     marks: Marks | None = None
-    reliability: list[tuple[float, float, int]] = field(default_factory=list)
-    quality: dict[str, float | None] = field(default_factory=dict)
     gate_accuracy: float | None = None
     confusion: dict[str, dict[str, int]] = field(default_factory=dict)
     confidences: Counter[int] = field(default_factory=Counter)  # questions in each bin
@@ -176,10 +173,8 @@ def read_result(folder: Path) -> Result:
     for_each_line(folder / "answers.jsonl", result.add_answer)
     if (folder / "mistakes.jsonl").exists():
         for_each_line(folder / "mistakes.jsonl", result.add_mistake)
-    if (folder / "scores.jsonl").exists() and (marks := read_marks(folder / "scores.jsonl")):
-        scores_and_exact = marks.scores.tolist(), (marks.values[:, 0] / 100).tolist()
-        result.marks = marks
-        result.reliability, result.quality = reliability(*scores_and_exact), score_quality(*scores_and_exact)
+    if (folder / "scores.jsonl").exists():
+        result.marks = read_marks(folder / "scores.jsonl")
     return result
 
 

@@ -6,7 +6,9 @@ import pytest
 from conftest import call, flags, make_data, read_json, read_jsonl
 
 import run_moe
+import train_qa
 from benchmarks import growth, harness, speed, stock
+from qa_utils import load
 from qa_utils.cli import UserError
 
 
@@ -32,6 +34,16 @@ def test_stock_adaptation_trains_every_model(tmp_path, tiny_run, tiny_data, opti
     assert len(set(trained.values())) == 5
     ours = read_json(tiny_run / "results/predictions.json")
     assert sum(answers[key] == text for key, text in ours.items()) >= 18
+
+
+def test_stock_transformers_abstains_where_we_do(tmp_path, tiny_model):
+    data, model = make_data(tmp_path / "data", ["fruit"], train=60, dev=30, unanswerable=0.4), tmp_path / "model"
+    call(train_qa, data_dir=data, model_name_or_path=tiny_model, output_dir=model, learning_rate=1e-2)
+    ours = load(model, null_score_diff_threshold=0, max_answer_length=30, length_prior=0, mixed_precision="no")
+    records = read_jsonl(tmp_path / "data/dev/fruit.jsonl")
+    texts = [ours.ask(record["question"], record["context"]).answer for record in records]
+    assert 0 < texts.count("") < len(texts)
+    assert list(stock_answers(tmp_path, data, "blend", model, abstains=True).values()) == texts
 
 
 def test_the_table_has_a_row_for_each_contender(tiny_model, tiny_data, capsys):
