@@ -34,7 +34,8 @@ def main() -> None:
 
     name = options.model_name_or_path
     examples = subset(read_examples(options.data_dir / options.file), options.questions)
-    ours = [answer.answer for answer in load(name, null_score_diff_threshold=0).mixture.answer(examples)]
+    model = load(name, null_score_diff_threshold=0, max_answer_length=30, length_prior=0)
+    ours = [answer.answer for answer in model.mixture.answer(examples)]
     plain = stock.Stock(stock.Options("blend", (name,), options.data_dir, Path(), abstains=True))
     theirs = plain.blend([name], [example.to_record() for example in examples])
     for side, texts in (("ours", ours), ("stock", theirs)):

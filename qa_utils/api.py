@@ -80,9 +80,7 @@ def load(path: str | Path, device: str | None = None, **options: Any) -> Answere
     import torch
 
     from qa_utils.loading import load_mixture, run_parts
-    from qa_utils.runtime import forget_shapes
 
-    forget_shapes()
     windows = {field.name: options.pop(field.name, None) for field in fields(WindowOptions)}
     if unknown := set(options) - {field.name for field in fields(AnswerOptions)}:
         raise UserError(f"load has no option {', '.join(sorted(unknown))}")

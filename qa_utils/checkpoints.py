@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedT
 from qa_utils.cli import UserError
 from qa_utils.options import WindowOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks answer_lengths and the length in a gate's extents
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",
     "icl": "AutoModelForMaskedLM",

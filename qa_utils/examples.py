@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from qa_utils.cli import UserError
@@ -45,8 +45,9 @@ class Example:
 
     @property
     def document_length(self) -> int:
-        """The characters of the context or, if it joins several documents, of the first."""
-        return self.breaks[0] - 1 if self.breaks else len(self.context)
+        """The characters of the context or, if it joins several documents, of the first that is not blank."""
+        documents = (self.context[a : b - 1] for a, b in pairwise([0, *self.breaks, len(self.context) + 1]))
+        return next((len(text) for text in documents if text and not text.isspace()), 0)
 
     def to_record(self) -> dict[str, Any]:
         """The project's own JSON Lines record, which is the Hub's SQuAD schema."""

@@ -65,6 +65,7 @@ def fit_extent(features: Tensor, lengths: Tensor, contexts: Sequence[int], other
     by_features = torch.cat([_distances(shape(features[~rows]), features[rows]) for rows in held_out])
     by_length = torch.cat([_length_distances(_usual_length(lengths[~rows]), lengths[rows]) for rows in held_out])
     weights = 1 / by_features.std(0).clamp(min=0.05)
+    by_length.clamp_(max=LENGTH_WEIGHT * 2**2)  # or one odd length would raise the limit past every other domain
     # A new context is the farthest of all one time in count + 1, so few contexts need a higher quantile.
     limit = (by_features @ weights + by_length).quantile(min(1.0, KEPT_SHARE * (count + 1) / count))
     return shape(features) | {"weights": weights, "length": _usual_length(lengths), "limit": limit}

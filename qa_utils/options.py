@@ -119,7 +119,7 @@ class TrainingOptions:
     max_grad_norm: float = 1.0
     """Clip gradients to this norm; 0 turns clipping off."""
     keep_last_epoch: bool = False
-    """Let dev pick no weights, so that its scores are not flattered. Default: keep the best epoch by dev."""
+    """Let dev pick no weights. It still fits the score and the threshold for "no answer"."""
     seed: int = 0
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
@@ -175,7 +175,7 @@ class AnswerOptions:
     max_answer_words: int | None = None
     """Also limit answers to this many words; the first report's reduced output length is 9."""
     length_prior: float = 0.25
-    """How far to favour answers as long as those that the model was trained on; 0 ranks by logits alone."""
+    """How far to favour the training answers' length, which train_qa.py stores under --loss question; 0: never."""
     n_best_size: int = 5
     """How many distinct answers to list."""
     null_score_diff_threshold: float | None = None
@@ -192,5 +192,7 @@ class AnswerOptions:
         counts = (self.n_best_size, self.max_answer_length or 1, self.max_answer_words or 1)
         if not all(isinstance(count, int) for count in counts):
             raise UserError("n_best_size, max_answer_length and max_answer_words must be whole numbers")
+        if self.length_prior is None:
+            raise UserError("length_prior must be a number; 0 turns it off")
         if self.routing not in (None, *get_args(Routing)):
             raise UserError(f"unknown routing {self.routing!r}; choose from {', '.join(get_args(Routing))}")

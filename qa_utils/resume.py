@@ -18,13 +18,13 @@ from filelock import FileLock, Timeout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from qa_utils.checkpoints import FORMAT_VERSION
 from qa_utils.cli import UserError, report
 from qa_utils.files import write_json
 
 Weights = dict[str, Tensor]
 Result = TypeVar("Result")
 RECORD = "run.json"
+RECORD_VERSION = 1
 ALWAYS_WRITTEN = ("model.safetensors", "tokenizer.json", "all_results.json", "history.json", RECORD)
 OVERWRITE_HINT = "Choose another folder, or replace it with --overwrite_output_dir"
 RESUME_HINT = "The same command resumes from the last checkpoint"
@@ -44,7 +44,7 @@ class RunFolder:
     def __init__(self, accelerator: Accelerator, output_dir: Path, identity: dict[str, Any], overwrite: bool) -> None:
         """`identity` names all that the result depends on. A folder with another is refused, unless `overwrite`."""
         self.accelerator, self.output_dir, self.overwrite = accelerator, output_dir, overwrite
-        self.identity = json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity}))
+        self.identity = json.loads(json.dumps({"format_version": RECORD_VERSION, **identity}))
         self.partial = output_dir / "in_progress"
         self.staged, self.trash = self.partial / "staging", self.partial / "trash"
         self.publishing = self.partial / "publishing"  # marks the files in `output_dir` as this run's

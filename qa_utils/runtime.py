@@ -32,7 +32,6 @@ def start_processes() -> PartialState:
     """Join the launch's process group. A plain `python` run is a group of one."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    forget_shapes()
     # Without cpu=True, several CPU processes silently run unconnected.
     forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if forced and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -102,6 +101,9 @@ def pick_precision(requested: str | None, device: torch.device) -> str:
     precision = requested or (launcher if launcher != "no" else _fast_precision(device))
     if precision not in DTYPES:
         raise UserError(f"mixed precision {precision!r} is not supported; choose from {', '.join(DTYPES)}")
+    if precision == "no" and device.type == "cpu":
+        # oneDNN keeps a kernel for each pack's shape, which pins freed memory. In fp32 it runs only the cheap GELU.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
     return precision
 
 
@@ -109,11 +111,6 @@ def _fast_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "no"
-
-
-def forget_shapes() -> None:
-    """PyTorch keeps oneDNN's plans for 1,024 shapes. Each pack has a new shape, and its plan pins freed memory."""
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 
 def pick_dtype(requested: str | None, device: torch.device) -> torch.dtype:

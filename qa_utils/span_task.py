@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from qa_utils.calibration import evidence, fit_calibration
-from qa_utils.checkpoints import Checkpoint
+from qa_utils.checkpoints import Checkpoint, Settings
 from qa_utils.files import digest
 from qa_utils.intervals import bootstrap
 from qa_utils.losses import Items
@@ -28,6 +28,8 @@ from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
 from qa_utils.trunk import fingerprint
 from qa_utils.windows import Windower
+
+FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
 
 
 def answer_limit(longest: int) -> int:
@@ -69,7 +71,7 @@ def span_task(
 ) -> Task:
     """Train `head` and all but the first `depth` layers of the checkpoint's model.
 
-    With `may_drop`, the starting weights stay if dev shows the best epoch to be worse, beyond chance.
+    With `may_drop`, the starting model stays if dev shows the best epoch to be worse, beyond chance.
     """
     device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
     trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
@@ -85,7 +87,7 @@ def span_task(
         return loss(Network(trunk, trained_top, device)(batch), batch, items, data.has_unanswerable)
 
     @torch.inference_mode()
-    def on_dev(tried: Top) -> tuple[dict[str, Any], np.ndarray]:
+    def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
         network = Network(trunk, for_inference(copy.deepcopy(tried), device, dtype), device)
         # A threshold that is never reached leaves every best span, with its margin, for the fit.
         expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
@@ -93,13 +95,16 @@ def span_task(
         return fit_on_dev(answers, [example.answers or () for example in data.dev], data.has_unanswerable)
 
     start = copy.deepcopy(top) if may_drop else top
-    start_on_dev = cache(lambda: on_dev(start))
+    stored = checkpoint.stored
+    start_settings = replace(settings, max_answer_length=stored.max_answer_length, answer_lengths=stored.answer_lengths)
+    start_on_dev = cache(lambda: on_dev(start, start_settings))
 
     def evaluate() -> dict[str, Any]:
-        results, f1 = on_dev(top)
+        results, f1 = on_dev(top, settings)
         if may_drop:
             gains = f1 - start_on_dev()[1]
-            interval = bootstrap(gains[:, None], [digest([example.context]) for example in data.dev])
+            contexts = [digest([example.context]) for example in data.dev]
+            interval = bootstrap(gains[:, None], contexts) if len(set(contexts)) >= FEWEST_DEV_CONTEXTS else None
             results["f1_gain"] = float(gains.mean())
             results["f1_gain_interval"] = None if interval is None else interval[0].tolist()
         return results
@@ -108,13 +113,13 @@ def span_task(
         low, high = best.get("f1_gain_interval") or (0, 0)
         if high >= 0:
             return best
-        accelerator.print(f"Training changed dev F1 by {low:.1f} to {high:.1f}, so the starting weights stay")
+        accelerator.print(f"Training lost dev F1: between {-high:.1f} and {-low:.1f} points, with 95% confidence")
         top.load_state_dict(start.state_dict())
         return {"epoch": 0, "step": 0, **start_on_dev()[0]}
 
     def save(folder: Path, results: dict[str, Any]) -> None:
         fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}
-        checkpoint.save(folder, replace(settings, **fitted))  # type: ignore[arg-type]
+        checkpoint.save(folder, replace(settings if results["epoch"] else start_settings, **fitted))  # type: ignore[arg-type]
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": loss.__name__}
     return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth}, review)

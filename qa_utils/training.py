@@ -135,7 +135,8 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
     progress.best = task.review(progress.best)
     folder.finish(lambda staged: task.save(staged, progress.best), progress)
     reason = "the last" if options.keep_last_epoch else f"the best by dev {task.metric}"
-    accelerator.print(f"Saved epoch {progress.best['epoch']}, {reason}, to {folder.output_dir}")
+    kept = f"epoch {progress.best['epoch']}, {reason}" if progress.best["epoch"] else "the starting model, unchanged"
+    accelerator.print(f"Saved {kept}, to {folder.output_dir}")
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:

@@ -134,7 +134,7 @@ def blank_a_setting(path):
 
 
 def set_version(path):
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2, "novelty": 1'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3, "novelty": 1'))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def set_version(path):
         ("experts/fruit/model.safetensors", cut, "cannot load the model .*experts/fruit"),
         ("experts/fruit/model.safetensors", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
         ("experts/fruit/config.json", cut, "cannot load the model .*experts/fruit"),
-        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 2"),
+        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 3"),
         ("experts/fruit/config.json", blank_a_setting, "experts/fruit: its setting max_seq_length is None"),
         ("generalist/config.json", lambda path: path.unlink(), "generalist holds no finished model"),
         ("generalist/tokenizer.json", lambda path: path.unlink(), "generalist has no fast tokenizer"),

@@ -54,6 +54,14 @@ def test_an_extent_keeps_new_contexts_though_its_own_questions_cluster():
     assert fit_extent(features, lengths, (contexts % 7).tolist(), []) is None
 
 
+@pytest.mark.parametrize("odd", [60, 30_000])
+def test_one_odd_length_does_not_open_a_small_domain_to_everything(odd):
+    torch.manual_seed(0)
+    lengths = torch.cat([torch.tensor([odd]), torch.randint(600, 1000, [11])])
+    extent = fit_extent(torch.randn(12, 300), lengths, list(range(12)), [])
+    assert not is_inside(extent, torch.randn(500, 300) + 2, torch.full([500], 800)).any()
+
+
 def test_texts_cut_to_one_size_leave_room_for_others():
     torch.manual_seed(0)
     extent = fit_extent(torch.randn(100, 300), torch.full([100], 1000), list(range(100)), [])
@@ -67,7 +75,7 @@ def test_the_gate_measures_one_document_and_opens_without_a_length(tmp_path, tin
     def known(run, contexts):
         return sum(reply.domain == "fruit" for reply in load(run).ask_many(questions, contexts))
 
-    assert known(tiny_run, [[context] * 40 for context in contexts]) == known(tiny_run, contexts) > 15
+    assert known(tiny_run, [["", " ", *[context] * 40] for context in contexts]) == known(tiny_run, contexts) > 15
     endless = [context + " apple" * 5000 for context in contexts]
     assert known(tiny_run, endless) == 0
     head = shutil.copytree(tiny_run, tmp_path / "run") / "gate/gate_head.safetensors"

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -180,13 +181,14 @@ def test_the_best_epoch_is_kept_with_its_windows_and_answer_length(tmp_path, tin
 
 
 @pytest.mark.parametrize(
-    ("dev_questions", "options", "is_dropped"), [(20, {}, True), (1, {}, False), (20, {"keep_last_epoch": True}, False)]
+    ("dev_questions", "options", "is_dropped"), [(20, {}, True), (7, {}, False), (20, {"keep_last_epoch": True}, False)]
 )
 def test_an_expert_is_dropped_only_on_evidence(tmp_path, tiny_run, dev_questions, options, is_dropped):
     generalist = shutil.copytree(tiny_run / "generalist", tmp_path / "run/generalist")
     data, expert = make_data(tmp_path / "data", ["fruit"], dev=dev_questions), tmp_path / "run/experts/fruit"
+    wrong = {"text": [" ".join(["dark"] * 12)], "answer_start": [0]}
     mislabelled = [
-        r | {"answers": {"text": [r["context"].split()[0]], "answer_start": [0]}} for r in make_records("fruit", 80, 1)
+        r | {"context": f"{wrong['text'][0]} {r['context']}", "answers": wrong} for r in make_records("fruit", 80, 1)
     ]
     write_records(tmp_path / "data/train/fruit.jsonl", mislabelled)
     call(train_qa, data_dir=data, domain="fruit", run_dir=tmp_path / "run", learning_rate=1e-2, **options)
@@ -196,7 +198,9 @@ def test_an_expert_is_dropped_only_on_evidence(tmp_path, tiny_run, dev_questions
     answers(tmp_path, generalist=expert, data_dir=data)
     assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(kept["f1"])
     report.main(["--result_dirs", str(tmp_path / "run"), "--output_dir", str(tmp_path / "report")])
-    assert "experts/fruit" in (tmp_path / "report/report.html").read_text(encoding="utf-8")
+    assert ("starting model kept" in (tmp_path / "report/report.html").read_text(encoding="utf-8")) == is_dropped
+    ours, theirs = (read_json(folder / "config.json")["qa_settings"] for folder in (expert, generalist))
+    assert all((ours[name] == theirs[name]) == is_dropped for name in ("answer_lengths", "max_answer_length"))
 
 
 def test_accumulation_and_packs_do_not_change_the_losses(tmp_path, tiny_model, tiny_data):
@@ -252,6 +256,35 @@ def test_other_encoders_adapt_from_spreadsheets_without_a_dev_file(tmp_path, fam
     results = read_json(tmp_path / "run/results/all_results.json")
     assert results["questions"] == 16
     assert min(results["f1"], results["gate"]["accuracy"]) > 70
+
+
+def test_a_run_of_format_1_answers_and_counts_as_finished(tmp_path, tiny_run, tiny_model, tiny_data):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    for path in run.rglob("config.json"):
+        config, record = read_json(path), read_json(path.with_name("run.json"))
+        del config["qa_settings"]["answer_lengths"], record["keep_last_epoch"]
+        config["qa_settings"]["format_version"] = record["format_version"] = 1
+        path.write_text(json.dumps(config))
+        path.with_name("run.json").write_text(json.dumps(record))
+    before = {path: path.read_bytes() for path in run.rglob("config.json")}
+    call(adapt, data_dir=tiny_data, run_dir=run, model_name_or_path=tiny_model, learning_rate=1e-2)
+    assert before == {path: path.read_bytes() for path in run.rglob("config.json")}
+    without_prior = answers(tmp_path, run_dir=tiny_run, data_dir=tiny_data, length_prior=0)
+    assert read_jsonl(run / "results/answers.jsonl") == without_prior
+
+
+def test_memory_does_not_grow_with_the_shapes_of_packs(tiny_model):
+    program = f"""
+import psutil, torch, qa_utils
+qa_utils.load({tiny_model!r}, "cpu", mixed_precision="no")
+before = psutil.Process().memory_info().rss
+for tokens in torch.randint(1300, 2048, [150], generator=torch.manual_seed(0)).tolist():
+    states = [torch.ones(tokens, 768) for _ in range(4)], torch.nn.functional.gelu(torch.ones(tokens, 3072))
+    del states
+print((psutil.Process().memory_info().rss - before) / 1e6)
+"""
+    clean = {name: value for name, value in os.environ.items() if name != "ONEDNN_PRIMITIVE_CACHE_CAPACITY"}
+    assert float(subprocess.check_output([sys.executable, "-c", program], cwd=REPO, env=clean)) < 300
 
 
 def test_one_question_from_the_command_line(tmp_path, tiny_run):
