@@ -133,7 +133,7 @@ def plain_table(results: dict[str, Result]) -> Table:
 
     rows, notes = (
         [],
-        ["Where these are the dev questions, they picked and calibrated the checkpoints, so figures run high."],
+        ["On dev questions, figures run high: they fit the score and, by default, pick the checkpoints."],
     )
     for name, result in results.items():
         rows += [[name, domain, *figures(score)] for domain, score in result.per_domain.items()]

@@ -9,6 +9,7 @@ Augmented copies are left out, and the gold answers are the labelled spans.
 """
 
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -21,9 +22,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmarks.harness import REPO
 from qa_utils.cli import UserError, parse, run
 from qa_utils.examples import COPY_MARK, Example
-from qa_utils.files import digest, write_jsonl
+from qa_utils.files import digest, write_json, write_jsonl
+from qa_utils.intervals import Marks
 from qa_utils.options import require
-from qa_utils.reading import read_examples
+from qa_utils.reading import ReadOptions, read_examples
+from qa_utils.results import read_marks
 from qa_utils.splits import DataOptions, canonical, job_files
 
 
@@ -31,9 +34,10 @@ from qa_utils.splits import DataOptions, canonical, job_files
 class Options:
     data_dir: Path
     output_dir: Path
+    reading: ReadOptions
     folds: int = 2
     recipe: str = ""
-    """Flags for adapt.py."""
+    """Training and answering flags for adapt.py."""
 
     def __post_init__(self) -> None:
         require(self, "folds", 2)
@@ -52,23 +56,42 @@ def cut(examples: Sequence[Example], count: int) -> list[list[Example]]:
     return folds
 
 
+def pool(results: Sequence[Path], pooled: Path) -> None:
+    """Join the folds' results into one folder that report.py reads."""
+    pooled.mkdir(exist_ok=True)
+    for name in ("answers.jsonl", "scores.jsonl"):
+        (pooled / name).write_bytes(b"".join((folder / name).read_bytes() for folder in results))
+
+    def means(marks: Marks) -> dict[str, object]:
+        exact, f1 = marks.values.mean(0).tolist()
+        return {"exact_match": exact, "f1": f1, "questions": len(marks.values)}
+
+    if marks := read_marks(pooled / "scores.jsonl"):
+        per_domain = {domain: means(own) for domain, own in marks.by_domain().items()}
+        write_json(pooled / "all_results.json", means(marks) | {"per_domain": per_domain})
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
     folders = [options.output_dir / f"fold-{number}" for number in range(options.folds)]
+    try:
+        recipe = shlex.split(options.recipe)
+    except ValueError as error:
+        raise UserError(f"--recipe: {error}") from error
+    for folder in folders:  # an earlier run may have had other domains
+        shutil.rmtree(folder / "data", ignore_errors=True)
     for domain, (file,) in job_files(DataOptions(options.data_dir), "train").items():
-        folds = cut([each for each in read_examples(file, training=True) if COPY_MARK not in each.id], options.folds)
+        questions = read_examples(file, options.reading, training=True)
+        folds = cut([each for each in questions if COPY_MARK not in each.id], options.folds)
         for folder, dev in zip(folders, folds, strict=True):
             train = [example for fold in folds if fold is not dev for example in fold]
             for split, examples in (("train", train), ("dev", dev)):
                 write_jsonl(folder / f"data/{split}/{domain}.jsonl", map(Example.to_record, examples))
     for folder in folders:
         job = ["--data_dir", str(folder / "data"), "--run_dir", str(folder), "--keep_last_epoch"]
-        if subprocess.call([sys.executable, REPO / "adapt.py", *job, *shlex.split(options.recipe)]):
+        if subprocess.call([sys.executable, REPO / "adapt.py", *job, *recipe]):
             raise UserError(f"adapt.py failed on {folder}")
-    (options.output_dir / "pooled").mkdir(exist_ok=True)
-    for name in ("answers.jsonl", "scores.jsonl"):
-        parts = [(folder / "results" / name).read_bytes() for folder in folders]
-        (options.output_dir / "pooled" / name).write_bytes(b"".join(parts))
+    pool([folder / "results" for folder in folders], options.output_dir / "pooled")
 
 
 if __name__ == "__main__":

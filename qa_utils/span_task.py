@@ -24,6 +24,7 @@ from qa_utils.options import GENERALIST, TrainingOptions
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.scoring import fit_null_threshold, mean_scores, score_answer
+from qa_utils.splits import canonical
 from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
 from qa_utils.trunk import fingerprint
@@ -103,7 +104,7 @@ def span_task(
         results, f1 = on_dev(top, settings)
         if may_drop:
             gains = f1 - start_on_dev()[1]
-            contexts = [digest([example.context]) for example in data.dev]
+            contexts = [digest([canonical(example.context)]) for example in data.dev]
             interval = bootstrap(gains[:, None], contexts) if len(set(contexts)) >= FEWEST_DEV_CONTEXTS else None
             results["f1_gain"] = float(gains.mean())
             results["f1_gain_interval"] = None if interval is None else interval[0].tolist()
@@ -115,7 +116,7 @@ def span_task(
             return best
         accelerator.print(f"Training lost dev F1: between {-high:.1f} and {-low:.1f} points, with 95% confidence")
         top.load_state_dict(start.state_dict())
-        return {"epoch": 0, "step": 0, **start_on_dev()[0]}
+        return {"epoch": 0, "step": 0, **start_on_dev()[0], "dropped": best}
 
     def save(folder: Path, results: dict[str, Any]) -> None:
         fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}

@@ -80,6 +80,7 @@ def test_growth_answers_as_many_questions_as_it_names(tmp_path, tiny_model, tiny
 def test_cross_validation_scores_each_training_question_once_on_an_unseen_context(tmp_path, tiny_model):
     records = make_records("fruit", 12, 0)
     write_records(tmp_path / "data/train/fruit.jsonl", records + [r | {"id": f"{r['id']}b"} for r in records[:5]])
+    write_records(tmp_path / "cv/fold-0/data/train/stale.jsonl", records)
     recipe = f"--recipe=--model_name_or_path {tiny_model} --num_train_epochs 1"
     cross_validate.main([*flags(data_dir=tmp_path / "data", output_dir=tmp_path / "cv"), recipe])
     scored = [row["id"] for row in read_jsonl(tmp_path / "cv/pooled/scores.jsonl")]
@@ -88,4 +89,5 @@ def test_cross_validation_scores_each_training_question_once_on_an_unseen_contex
     assert not train & dev
     pooled = str(tmp_path / "cv/pooled")
     report.main(["--result_dirs", pooled, "--output_dir", str(tmp_path / "report")])
-    assert "| fruit | 17 |" in (tmp_path / "report/report.md").read_text(encoding="utf-8")
+    table = (tmp_path / "report/report.md").read_text(encoding="utf-8")
+    assert "| fruit | 17 |" in table and "no gold answers" not in table
