@@ -189,7 +189,10 @@ def rows(work: str, runs: dict[str, list[tuple[Timing, Timing]]]) -> list[list[s
         same = sum(answers[key] == text for key, text in reference.items())
         agreement = f"{same / len(reference):.1%}" if reference else "–"
         memory = f"{max(whole.gigabytes for _, whole in timings):.2f}"
-        lines.append([work, contender, *(f"{each:.1f}" for each in seconds), *ratios, memory, agreement])
+        times = [f"{each:.1f}" for each in seconds]
+        if contender.endswith("compile"):  # the two runs compile different graphs, so their difference means nothing
+            times[1:], ratios[1] = "––", "–"
+        lines.append([work, contender, *times, *ratios, memory, agreement])
     return lines
 
 

@@ -62,6 +62,10 @@ def test_ratios_come_from_medians():
     plain, ours = speed.rows("single", {"plain": runs((2, 18), (2, 99), (2, 14)), "ours": runs((4, 6), (4, 6), (4, 6))})
     assert plain == ["single", "plain", "18.0", "2.0", "16.0", "3.00x", "8.00x", "2.00", "100.0%"]
     assert ours[-1] == "0.0%"
+    _, compiled, _ = speed.rows(
+        "single", {"plain": runs((2, 18)), "tuned compile": runs((35, 36)), "ours": runs((4, 6))}
+    )
+    assert compiled[2:7] == ["36.0", "–", "–", "6.00x", "–"]
 
 
 def test_data_folders_hold_every_domain_and_never_fewer_questions_than_asked(tmp_path):
