@@ -99,12 +99,12 @@ def span_task(
     stored = checkpoint.stored
     start_settings = replace(settings, max_answer_length=stored.max_answer_length, answer_lengths=stored.answer_lengths)
     start_on_dev = cache(lambda: on_dev(start, start_settings))
+    contexts = [digest([canonical(example.context)]) for example in data.dev] if may_drop else []
 
     def evaluate() -> dict[str, Any]:
         results, f1 = on_dev(top, settings)
         if may_drop:
             gains = f1 - start_on_dev()[1]
-            contexts = [digest([canonical(example.context)]) for example in data.dev]
             interval = bootstrap(gains[:, None], contexts) if len(set(contexts)) >= FEWEST_DEV_CONTEXTS else None
             results["f1_gain"] = float(gains.mean())
             results["f1_gain_interval"] = None if interval is None else interval[0].tolist()
