@@ -22,12 +22,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmarks.harness import REPO
 from qa_utils.cli import UserError, parse, run
 from qa_utils.examples import COPY_MARK, Example
-from qa_utils.files import digest, write_json, write_jsonl
+from qa_utils.files import write_json, write_jsonl
 from qa_utils.intervals import Marks
 from qa_utils.options import require
 from qa_utils.reading import ReadOptions, read_examples
 from qa_utils.results import read_marks
-from qa_utils.splits import DataOptions, canonical, job_files
+from qa_utils.splits import DataOptions, context_keys, job_files
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Options:
 def cut(examples: Sequence[Example], count: int) -> list[list[Example]]:
     """Folds of about equal size, with no context in two."""
     groups = defaultdict(list)
-    for example in examples:
-        groups[digest([canonical(example.context)])].append(example)
+    for key, example in zip(context_keys(examples), examples, strict=True):
+        groups[key].append(example)
     if len(groups) < count:
         raise UserError(f"{examples[0].source} has {len(groups)} context(s), too few for {count} folds")
     folds: list[list[Example]] = [[] for _ in range(count)]

@@ -12,9 +12,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils.cli import UserError, parse, run
-from qa_utils.files import digest, write_jsonl
+from qa_utils.files import write_jsonl
 from qa_utils.reading import read_examples
-from qa_utils.splits import canonical, domain_of
+from qa_utils.splits import context_keys, domain_of
 
 TRAIN, TEST = 127, 500
 
@@ -31,9 +31,9 @@ def main() -> None:
     options = parse(Options, None, __doc__)
     for file in options.files:
         examples = read_examples(options.data_dir / file, training=True)
-        examples.sort(key=lambda example: digest([canonical(example.context)]))
-        train, seen = examples[:TRAIN], {canonical(example.context) for example in examples[:TRAIN]}
-        test = [example for example in examples if canonical(example.context) not in seen][:TEST]
+        keyed = sorted(zip(context_keys(examples), examples, strict=True), key=lambda pair: pair[0])
+        train, seen = [example for _, example in keyed[:TRAIN]], dict(keyed[:TRAIN])
+        test = [example for key, example in keyed if key not in seen][:TEST]
         if len(test) < TEST:
             raise UserError(f"{file} has only {len(test)} questions left for the test split")
         for split, chosen in (("train", train), ("test", test)):

@@ -1,6 +1,6 @@
 """Whether a question resembles a domain's training questions. A softmax cannot tell: it must pick some domain."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -50,12 +50,15 @@ def _usual_length(lengths: Tensor) -> Tensor:
     return torch.stack([lengths.log1p().mean(), lengths.log1p().std().clamp(min=LEAST_LENGTH_SPREAD)])
 
 
-def fit_extent(features: Tensor, lengths: Tensor, contexts: Sequence[int], others: Sequence[Tensor]) -> Extent | None:
+def fit_extent(
+    features: Tensor, lengths: Tensor, contexts: Sequence[Hashable], others: Sequence[Tensor]
+) -> Extent | None:
     """A domain's extent, from its questions and the other domains' mean features. None from too few contexts."""
-    count = len(set(contexts))
+    numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts))}
+    count = len(numbers)
     if count < FEWEST_CONTEXTS:
         return None
-    folds = torch.tensor(contexts).unique(return_inverse=True)[1] % FOLDS
+    folds = torch.tensor([numbers[context] % FOLDS for context in contexts])
 
     def shape(rows: Tensor) -> Extent:
         return _shape(rows, torch.stack([rows.mean(0), *others]).mean(0))

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from qa_utils.calibration import evidence, fit_calibration
 from qa_utils.checkpoints import Checkpoint, Settings
-from qa_utils.files import digest
 from qa_utils.intervals import bootstrap
 from qa_utils.losses import Items
 from qa_utils.mixture import Answer, Expert, Mixture
@@ -24,7 +23,7 @@ from qa_utils.options import GENERALIST, TrainingOptions
 from qa_utils.packing import Batch
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.scoring import fit_null_threshold, mean_scores, score_answer
-from qa_utils.splits import canonical
+from qa_utils.splits import context_keys
 from qa_utils.training import Task
 from qa_utils.training_set import TrainingSet
 from qa_utils.trunk import fingerprint
@@ -99,7 +98,7 @@ def span_task(
     stored = checkpoint.stored
     start_settings = replace(settings, max_answer_length=stored.max_answer_length, answer_lengths=stored.answer_lengths)
     start_on_dev = cache(lambda: on_dev(start, start_settings))
-    contexts = [digest([canonical(example.context)]) for example in data.dev] if may_drop else []
+    contexts = context_keys(data.dev) if may_drop else []
 
     def evaluate() -> dict[str, Any]:
         results, f1 = on_dev(top, settings)

@@ -4,9 +4,10 @@ import os
 import shlex
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -193,8 +194,8 @@ def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     originals = {example.id: example for example in examples if COPY_MARK not in example.id}
     if orphan := next((e for e in examples if e.id.partition(COPY_MARK)[0] not in originals), None):
         raise UserError(f"{orphan.where}: augmented copies need their originals or a dev file, or dev would leak")
-    contexts = {context: digest([canonical(context)]) for context in {e.context for e in originals.values()}}
-    sizes = Counter(contexts[example.context] for example in originals.values())
+    contexts = dict(zip(originals, context_keys(originals.values()), strict=True))
+    sizes = Counter(contexts.values())
     if len(sizes) < 2:
         raise UserError(
             f"{examples[0].source}: all questions are about one context, so none can be held out for dev; "
@@ -206,8 +207,8 @@ def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
             held.add(context)
             wanted -= sizes[context]
     held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    train = [e for e in examples if contexts[originals[e.id.partition(COPY_MARK)[0]].context] not in held]
-    dev = [example for example in originals.values() if contexts[example.context] in held]
+    train = [e for e in examples if contexts[e.id.partition(COPY_MARK)[0]] not in held]
+    dev = [example for example in originals.values() if contexts[example.id] in held]
     report(f"{examples[0].domain} has no dev file: {len(dev):,} of its {len(originals):,} questions are held out")
     return train, dev
 
@@ -223,6 +224,12 @@ def subset(examples: list[Example], limit: int | None) -> list[Example]:
 
 def canonical(text: str) -> str:
     return " ".join(text.casefold().split())
+
+
+def context_keys(examples: Iterable[Example]) -> list[str]:
+    """A key for each example, equal where the contexts differ only in case or spacing."""
+    key = cache(lambda context: digest([canonical(context)]))
+    return [key(example.context) for example in examples]
 
 
 def find_files(data_dir: Path, split: str) -> dict[str, Path]:

@@ -1,6 +1,5 @@
 """Labelled training windows in memory-mapped Arrow files, cached by content and settings."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from qa_utils.examples import COPY_MARK, Example
 from qa_utils.files import atomic_path, cache_dir, digest
 from qa_utils.labels import token_spans, training_windows
+from qa_utils.splits import context_keys
 from qa_utils.windows import Window, Windower, chunks
 
 CACHE_VERSION = 1  # raise it when the same examples and settings would give other rows
@@ -41,7 +41,7 @@ class TrainingSet:
     ) -> None:
         self.dev: list[Example] = []
         self.domains: list[str] = []  # of each question
-        self.contexts: list[int | None] = []  # a checksum of each question's context; None for an augmented copy
+        self.contexts: list[str | None] = []  # of each question; None for an augmented copy
         self.document_lengths: list[int] = []
         digests, parts = [], []
         for train, dev in splits:
@@ -55,7 +55,7 @@ class TrainingSet:
                 if not path.exists():
                     _write(path, _rows(train, windower, max_windows, every_occurrence=not by_window))
             self.domains += [str(example.domain) for example in train]
-            self.contexts += [None if COPY_MARK in e.id else zlib.crc32(e.context.encode()) for e in train]
+            self.contexts += [None if COPY_MARK in e.id else k for e, k in zip(train, context_keys(train), strict=True)]
             self.document_lengths += [example.document_length for example in train]
             parts.append(datasets.Dataset.from_file(str(path)))
         self.identity = {

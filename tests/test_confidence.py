@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import adapt
 import report
 import run_moe
+import train_gate
 from qa_utils import UserError, load
 from qa_utils.calibration import evidence, fit_calibration, score_quality, sigmoid
 from qa_utils.decoding import Span
@@ -200,3 +201,15 @@ def test_the_page_shows_reliability_and_coverage(tmp_path, tiny_run):
     page = (tmp_path / "report/report.html").read_text(encoding="utf-8")
     error = read_json(tiny_run / "results/all_results.json")["score"]["calibration_error"]
     assert f"Reliability: error {error:.3f}" in page and "Coverage" in page
+
+
+def test_the_gate_counts_contexts_that_differ_in_case_or_spacing_as_one(tmp_path, tiny_model, capsys):
+    spaced = [
+        record | {"id": f"{record['id']}-{gap}", "context": record["context"] + " " * gap + "PEAR"}
+        for record in make_records("fruit", 4, 0)
+        for gap in (1, 2, 3)
+    ]
+    write_records(tmp_path / "train/fruit.jsonl", spaced)
+    write_records(tmp_path / "dev/fruit.jsonl", make_records("fruit", 2, 1))
+    call(train_gate, data_dir=tmp_path, model_name_or_path=tiny_model, output_dir=tmp_path / "gate")
+    assert "fruit has under 8 contexts" in capsys.readouterr().err
