@@ -19,6 +19,7 @@ from typing import Literal
 from qa_utils.cli import UserError, parse, report, run, to_flags
 from qa_utils.options import (
     DEFAULT_RUN,
+    GATE_THRESHOLD,
     GENERALIST,
     AnswerOptions,
     LossOptions,
@@ -42,7 +43,7 @@ class Options:
     """Use the sample data that comes with the project as --data_dir."""
     gate_type: Literal["head", "classifier"] = "head"
     """head: linear, on the frozen layers. classifier: the first report's."""
-    threshold: float = 0.95
+    threshold: float = GATE_THRESHOLD
     """The gate's confidence under which the generalist answers."""
     routing: Literal["guarded", "threshold", "top1", "soft"] = "guarded"
     """Who answers the dev questions."""

@@ -84,7 +84,7 @@ class Graded(NamedTuple):
     f1: float
 
     def to_record(self) -> dict[str, Any]:
-        """What intervals and paired comparisons need of a question."""
+        """What intervals and paired comparisons need of a question. Stored results pair by the exact context."""
         record = {"id": self.example.id, "domain": self.example.domain, "context": digest([self.example.context])[:16]}
         return record | {"exact_match": self.exact, "f1": self.f1, "score": self.answer.score}
 

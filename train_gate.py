@@ -17,6 +17,7 @@ from typing import Literal
 
 from qa_utils.cli import UserError, parse, run
 from qa_utils.options import (
+    GATE_THRESHOLD,
     GENERALIST,
     AnswerOptions,
     ExpertOptions,
@@ -46,7 +47,7 @@ class Options:
     training: TrainingOptions
     gate_type: Literal["head", "classifier", "mlp"] = "head"
     """head: linear, on the frozen layers. classifier: the first report's. mlp: the second's, over the run's experts."""
-    threshold: float = 0.95
+    threshold: float = GATE_THRESHOLD
     """Stored with the gate: the confidence under which the generalist answers."""
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils import load
 from qa_utils.cli import UserError, parse, run
+from qa_utils.options import GATE_THRESHOLD
 from qa_utils.reading import read_examples
 from qa_utils.splits import subset
 
@@ -35,9 +36,9 @@ def main() -> None:
         questions = gate.windower(subset(read_examples(options.data_dir / file), options.questions))
         verdicts = gate.verdicts(questions)
         counts = Counter(verdict.likeliest if verdict.is_familiar else "unknown" for verdict in verdicts)
-        unsure = sum(max(verdict.probabilities.values()) < 0.95 for verdict in verdicts)
+        unsure = sum(max(verdict.probabilities.values()) < GATE_THRESHOLD for verdict in verdicts)
         shares = ", ".join(f"{name} {count / len(verdicts):.1%}" for name, count in counts.most_common())
-        print(f"{file}, {len(verdicts)} questions: {shares}; confidence under 0.95: {unsure / len(verdicts):.1%}")
+        print(f"{file}, {len(verdicts)} questions: {shares}; under the threshold: {unsure / len(verdicts):.1%}")
 
 
 if __name__ == "__main__":

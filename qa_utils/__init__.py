@@ -1,4 +1,4 @@
-"""What two or more scripts need, and the Python API: `from qa_utils import load`."""
+"""The scripts' modules, and the Python API: `from qa_utils import load`."""
 
 from qa_utils.api import Answerer, load
 from qa_utils.cli import UserError

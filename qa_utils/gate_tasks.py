@@ -135,7 +135,7 @@ def _extents(features: Tensor, data: TrainingSet, domains: list[str]) -> dict[in
     for at, items in chosen.items():
         others = [mean for other, mean in means.items() if other != at]
         lengths = torch.tensor([data.document_lengths[item] for item in items])
-        if extent := fit_extent(features[items], lengths, [data.contexts[item] for item in items], others):
+        if extent := fit_extent(features[items], lengths, [data.contexts[item] or "" for item in items], others):
             extents[at] = extent
         else:
             report(f"{domains[at]} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")

@@ -1,6 +1,6 @@
 """Whether a question resembles a domain's training questions. A softmax cannot tell: it must pick some domain."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -50,11 +50,9 @@ def _usual_length(lengths: Tensor) -> Tensor:
     return torch.stack([lengths.log1p().mean(), lengths.log1p().std().clamp(min=LEAST_LENGTH_SPREAD)])
 
 
-def fit_extent(
-    features: Tensor, lengths: Tensor, contexts: Sequence[Hashable], others: Sequence[Tensor]
-) -> Extent | None:
+def fit_extent(features: Tensor, lengths: Tensor, contexts: Sequence[str], others: Sequence[Tensor]) -> Extent | None:
     """A domain's extent, from its questions and the other domains' mean features. None from too few contexts."""
-    numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts))}
+    numbers = {context: number for number, context in enumerate(sorted(set(contexts)))}
     count = len(numbers)
     if count < FEWEST_CONTEXTS:
         return None

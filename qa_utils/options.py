@@ -10,6 +10,7 @@ from qa_utils.cli import UserError
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-distilled-squad"
 BARE_MODEL = "distilbert/distilbert-base-uncased"
 DEFAULT_RUN = Path("runs/default")
+GATE_THRESHOLD = 0.95  # the first report's
 GENERALIST = "generalist"
 Precision = Literal["no", "bf16", "fp16"]
 Routing = Literal["guarded", "threshold", "top1", "soft", "uniform", "mlp"]
