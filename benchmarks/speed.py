@@ -44,11 +44,13 @@ class Options:
     """Of each domain."""
     pipeline_questions: int = 50_000
     """In all; the data is repeated as needed."""
+    repeat_data: bool = False
+    """Go round the questions as often as needed, so that a small data set keeps a GPU busy. Not for adapt."""
     repeats: int = 3
     engines: tuple[Literal["eager", "compile", "onnxruntime", "openvino"], ...] = ("eager", "compile")
     """A tuned contender for each. The last two need their packages and onnx, and run only the single model."""
     batch_tokens: tuple[int, ...] = (512, 2048, 8192)
-    """The tuned contenders predict with whichever of these batch sizes is fastest. Add larger ones on a GPU."""
+    """The tuned contenders predict with whichever of these batch sizes is fastest. On a GPU, try 65536."""
     max_seq_length: int = 384
     torch_compile: bool = False
     """Pass this flag to our scripts."""
@@ -136,7 +138,7 @@ class Benchmark:
         return [*answering, "--routing", "uniform", "--generalist", models[0], "--experts", *experts]
 
     def pick_batch_size(self) -> None:
-        seconds, data = {}, self.data(1, self.options.predict_questions)
+        seconds, data = {}, self.data(1, self.options.predict_questions, self.options.repeat_data)
         for size in self.options.batch_tokens:
             self.batch_tokens = size
             seconds[size] = timed(self.command("single", "tuned eager", data), self.scratch / "out").seconds
@@ -151,7 +153,10 @@ class Benchmark:
             "train": (options.train_questions, 1),
             "pipeline": (1, -(-options.pipeline_questions // len(self.data.splits))),
         }.get(work, (1, options.predict_questions))
-        small, large = self.data(1, 1), self.data(*sizes, repeat=work == "pipeline")
+        small, large = (
+            self.data(1, 1),
+            self.data(*sizes, repeat=work == "pipeline" or (options.repeat_data and work != "adapt")),
+        )
         engines = [engine for engine in options.engines if work == "single" or engine not in FOR_ONE_MODEL]
         contenders = ["plain", *(f"tuned {engine}" for engine in engines if work != "pipeline"), "ours"]
         runs: dict[str, list[tuple[Timing, Timing]]] = {contender: [] for contender in contenders}
@@ -203,14 +208,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"The domains, each with an expert: {', '.join(benchmark.data.domains)}.")
         if len(options.batch_tokens) > 1:
             benchmark.pick_batch_size()
-        print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak GB | as plain |")
+        print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak host GB | as plain |")
         print("|---" * 9 + "|")
         steady = {work: benchmark.measure(work) for work in options.work}
         ceiling = matrix_ceiling()  # last, because a child's peak memory starts from its parent's
         print(f"\nA matrix product alone reaches {ceiling / 1e9:,.0f} GFLOP/s.")
         if steady.get("single", 0) > 0:
             (model,) = benchmark.members("single")
-            large, small = (operations(model, benchmark.data(1, size)) for size in (options.predict_questions, 1))
+            large = operations(model, benchmark.data(1, options.predict_questions, options.repeat_data))
+            small = operations(model, benchmark.data(1, 1))
             print(f"Our single model reaches {(large - small) / steady['single'] / ceiling:.0%} of that.")
 
 

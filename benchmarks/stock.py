@@ -3,7 +3,7 @@
 plain: fp32, every window padded to full length, and a whole classifier as the gate, on every window.
 tuned: the hardware's fast precision, batches sorted by length, fused AdamW, and the gate on first windows only.
 
-benchmarks/speed.py runs this file. From the project it takes only flags, precision, pack size and the metric.
+benchmarks/speed.py runs this file. From the project it takes only flags, precision, pack size, uploads and the metric.
 """
 
 import json
@@ -28,6 +28,7 @@ from transformers import (
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils.cli import parse, run
+from qa_utils.flash import upload
 from qa_utils.packing import pack_tokens
 from qa_utils.runtime import pick_dtype
 from qa_utils.scoring import score_answers
@@ -72,6 +73,8 @@ class Stock:
     def __init__(self, options: Options) -> None:
         self.options, self.tokenizer = options, AutoTokenizer.from_pretrained(options.models[0])
         self.dtype = pick_dtype(None if options.tuned else "no", DEVICE)
+        if options.tuned:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each batch's shape
 
     def windows(self, records: Sequence[Record]) -> list[Feature]:
         encoded = self.tokenizer(
@@ -108,7 +111,10 @@ class Stock:
         ids, mask = np.full((len(features), width), self.tokenizer.pad_token_id), np.zeros((len(features), width), int)
         for row, feature in enumerate(features):
             ids[row, : len(feature.ids)], mask[row, : len(feature.ids)] = feature.ids, 1
-        return {"input_ids": torch.from_numpy(ids).to(DEVICE), "attention_mask": torch.from_numpy(mask).to(DEVICE)}
+        return {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return (upload if self.options.tuned else torch.Tensor.to)(torch.as_tensor(values), DEVICE)
 
     def batches(self, features: Sequence[Feature]) -> Iterator[list[int]]:
         order = list(range(len(features)))
@@ -151,18 +157,22 @@ class Stock:
 
         return lambda **inputs: dict(
             zip(
-                names, map(torch.from_numpy, answer({key: value.numpy() for key, value in inputs.items()})), strict=True
+                names,
+                map(torch.from_numpy, answer({key: value.cpu().numpy() for key, value in inputs.items()})),
+                strict=True,
             )
         )
 
     @torch.inference_mode()
     def logits(self, model: Callable[..., Any], features: Sequence[Feature]) -> list[np.ndarray]:
-        rows: dict[int, np.ndarray] = {}
+        queued, rows = [], dict[int, np.ndarray]()
         for batch in self.batches(features):
             output = model(**self.inputs([features[at] for at in batch]))
             spans = "start_logits" in output
             logits = torch.stack([output["start_logits"], output["end_logits"]], 1) if spans else output["logits"]
-            rows.update(zip(batch, logits.float().cpu().numpy(), strict=True))
+            queued.append((batch, logits.float() if self.options.tuned else logits.cpu()))
+        for batch, logits in queued:  # read afterwards, so that a GPU never waits for its next batch
+            rows.update(zip(batch, logits.cpu().numpy(), strict=True))
         return [rows[at] for at in range(len(features))]
 
     def decode(self, records: Sequence[Record], features: Sequence[Feature], logits: Sequence[np.ndarray]) -> list[str]:
@@ -241,7 +251,7 @@ class Stock:
                 features = [feature for item in order[first : first + batch_size] for feature in items[item]]
                 for batch in self.batches(features):
                     part = [features[at] for at in batch]
-                    targets = {name: torch.tensor(values, device=DEVICE) for name, values in labels(part).items()}
+                    targets = {name: self.tensor(values) for name, values in labels(part).items()}
                     with precision:
                         loss = forward(**self.inputs(part), **targets).loss * len(part) / len(features)
                     scaler.scale(loss).backward()

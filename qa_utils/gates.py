@@ -25,11 +25,10 @@ class Pooling(nn.Module):
     """Hidden states to a row for each window: its first token, and the means over its question and its context."""
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        rows = []
-        for window, states in zip(batch.windows, hidden.float().split(batch.lengths), strict=True):
-            parts = states[:1], states[: window.context_start], states[window.context_start :]
-            rows.append(torch.cat([nn.functional.normalize(part.mean(0), dim=0) for part in parts]))
-        return torch.stack(rows)
+        states, tokens = hidden.float(), torch.arange(len(hidden), device=hidden.device)
+        starts = batch.tensor([(at, at + w.context_start) for at, w in zip(batch.starts, batch.windows, strict=True)])
+        means = nn.functional.embedding_bag(tokens, states, starts.flatten(), mode="mean").unflatten(0, starts.shape)
+        return nn.functional.normalize(torch.cat([states[starts[:, :1]], means], 1), dim=2).flatten(1)
 
 
 class GateHead(nn.Module):
@@ -73,10 +72,9 @@ class GateHead(nn.Module):
 @torch.no_grad()
 def window_rows(network: Network, windows: Sequence[Window]) -> Tensor:
     """The outputs of a network that gives one row for each window, in the windows' order."""
-    rows: dict[Window, Tensor] = {}
-    for batch in batches(windows, network.device):
-        rows.update(zip(batch.windows, network(batch).cpu(), strict=True))
-    return torch.stack([rows[window] for window in windows])
+    packs = list(batches(windows, network.device))
+    places = {window: at for at, window in enumerate(window for batch in packs for window in batch.windows)}
+    return torch.cat([network(batch) for batch in packs]).cpu()[[places[window] for window in windows]]
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,14 @@ class Answer:
 
 def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
     """For each window, (experts, tokens, 2) logits. A trunk that the experts share runs once."""
-    logits: dict[Window, np.ndarray] = {}
+    packs, order = [], list[Window]()
     for batch in batches(windows, experts[0].network.device):
-        packed = torch.stack([expert.network(batch) for expert in experts]).cpu().numpy()
-        logits.update(zip(batch.windows, np.split(packed, batch.starts[1:], axis=1), strict=True))
+        packs.append(torch.stack([expert.network(batch) for expert in experts]))
+        order += batch.windows
         for window in batch.windows:
             window.trunk_outputs.clear()
-    return logits
+    packed = torch.cat(packs, 1).cpu().numpy()  # read once, so that a GPU never waits for its next pack
+    return dict(zip(order, np.split(packed, np.cumsum([len(window) for window in order[:-1]]), axis=1), strict=True))
 
 
 @dataclass

@@ -169,10 +169,11 @@ class Network:
 
     def compile(self, dtype: torch.dtype) -> None:
         """Switch the packed layers to the kernels of flash.py. The plain path stays as it is."""
-        require_flash(self.device, dtype)
         for part in self.modules():
             for module in part.modules():
                 if isinstance(module, PackedLayers):
+                    config = module.encoder.config
+                    require_flash(self.device, dtype, config.hidden_size // config.num_attention_heads)
                     module.is_compiled = True
 
 
@@ -214,4 +215,5 @@ def for_inference(top: Top, device: torch.device, dtype: torch.dtype) -> Top:
         top.layers.autocast_dtype = dtype  # not every architecture survives half-precision weights
     else:
         cast(top.layers.parameters(), dtype)
+        top.layers.is_compiled = False  # a trainer's copy for dev is used once, which cannot repay compiling
     return top.eval().requires_grad_(False).to(device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qa_utils.flash import FixedPack, attend_flash
+from qa_utils.flash import FlashPack, attend_flash, upload
 from qa_utils.windows import Window
 
 
@@ -26,8 +26,7 @@ class Batch:
         self._positions = np.concatenate([np.arange(length) for length in self.lengths])
 
     def tensor(self, values: Any) -> Tensor:
-        on_host = torch.as_tensor(np.asarray(values), dtype=torch.long)
-        return on_host.to(self.device, non_blocking=self.device.type == "cuda")  # or the host waits for queued work
+        return upload(torch.as_tensor(np.asarray(values), dtype=torch.long), self.device)
 
     @cached_property
     def input_ids(self) -> Tensor:
@@ -81,7 +80,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    pack: Batch | FixedPack,
+    pack: Batch | FlashPack,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -89,7 +88,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if isinstance(pack, FixedPack):
+    if isinstance(pack, FlashPack):
         return attend_flash(pack, query, key, value, scaling, dropout, sliding_window)[None], None
     attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
     return attend(pack, query, key, value, scaling, dropout, sliding_window)[None], None

@@ -32,6 +32,7 @@ def start_processes() -> PartialState:
     """Join the launch's process group. A plain `python` run is a group of one."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and padded batches rarely repeat one
     # Without cpu=True, several CPU processes silently run unconnected.
     forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if forced and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -53,7 +54,7 @@ def _join_launch() -> None:
         )
     if state.device.type == "cpu":  # or an installed DeepSpeed, which each save imports, warns that it had to guess
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    if state.backend == "gloo":  # its threads can abort a process that exits with the group still open
+    if torch.distributed.is_initialized():  # left open at exit, gloo's threads can abort the process, and NCCL warns
         atexit.register(state.destroy_process_group)
     if not flags:
         return

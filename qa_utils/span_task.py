@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from qa_utils.calibration import evidence, fit_calibration
 from qa_utils.checkpoints import Checkpoint, Settings
+from qa_utils.cli import UserError
 from qa_utils.intervals import bootstrap
 from qa_utils.losses import Items
 from qa_utils.mixture import Answer, Expert, Mixture
@@ -77,6 +78,8 @@ def span_task(
     trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
     top = make_top(checkpoint.model, head, depth)
     if options.torch_compile:
+        if accelerator.state.deepspeed_plugin:
+            raise UserError("--torch_compile does not go with DeepSpeed, which moves weights under a CUDA graph")
         Network(trunk, top, device).compile(dtype)
     limit = {"max_answer_length": answer_limit(data.longest_answer)} if data.longest_answer else {}
     settings = replace(checkpoint.settings, **limit)  # type: ignore[arg-type]

@@ -48,7 +48,7 @@ def test_fixed_packs_compile_whole_and_change_no_output_or_gradient(tmp_path, mo
 
 def test_the_flash_kernel_accepts_our_call():
     query = torch.empty(512, 2, 16, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    pack = flash.FixedPack(torch.empty(64, dtype=torch.int32, device="meta"), 512)
+    pack = flash.FlashPack(torch.empty(64, dtype=torch.int32, device="meta"), 512)
     output = flash.attend_flash(pack, query.float(), query.float(), query, 0.25, 0.1, 5)
     assert (output.shape, output.dtype, output.requires_grad) == (query.shape, torch.bfloat16, True)
 
