@@ -15,8 +15,8 @@ TOKEN_STEP = 512
 WINDOW_STEP = 64
 
 
-class FlashPack(NamedTuple):
-    bounds: Tensor  # where each window starts, and where the last ends
+class FixedPack(NamedTuple):
+    bounds: Tensor  # where each window starts, then a filler window up to the pack's size, then empty ones
     longest: int
 
 
@@ -25,13 +25,10 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
-def require_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> None:
+def require_flash(device: torch.device, dtype: torch.dtype) -> None:
     is_built = device.type == "cuda" and not torch.version.hip and torch.backends.cuda.is_flash_attention_available()
-    if not is_built or dtype == torch.float32 or head_width % 8 or torch.cuda.get_device_capability(device) < (8, 0):
-        raise UserError(
-            "--torch_compile needs bf16 or fp16 on an NVIDIA GPU, Ampere or later, "
-            "and attention heads whose width is a multiple of 8"
-        )
+    if not is_built or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+        raise UserError("--torch_compile needs bf16 or fp16 on an NVIDIA GPU, Ampere or later")
 
 
 def _rounded(size: int, step: int) -> int:
@@ -39,12 +36,12 @@ def _rounded(size: int, step: int) -> int:
 
 
 def encode_fixed(encoder: Any, inputs: dict[str, Tensor], lengths: Sequence[int]) -> Tensor:
-    """Run an encoder on (1, tokens, ...) inputs, filled up to a fixed size by one more window, and empty ones."""
+    """Run an encoder on (1, tokens, ...) inputs, filled up to a fixed size."""
     tokens, size = sum(lengths), _rounded(sum(lengths), TOKEN_STEP)
     bounds = np.full(_rounded(len(lengths) + 2, WINDOW_STEP), size, np.int32)
     bounds[: len(lengths) + 1] = np.cumsum([0, *lengths])
     device = inputs["position_ids"].device
-    pack = FlashPack(upload(torch.from_numpy(bounds), device), _rounded(max(lengths), TOKEN_STEP))
+    pack = FixedPack(upload(torch.from_numpy(bounds), device), _rounded(max(lengths), TOKEN_STEP))
     filled = {name: torch.cat([x, x.new_zeros(1, size - tokens, *x.shape[2:])], 1) for name, x in inputs.items()}
     for values in filled.values():
         torch._dynamo.maybe_mark_dynamic(values, 1)
@@ -57,7 +54,7 @@ def encode_fixed(encoder: Any, inputs: dict[str, Tensor], lengths: Sequence[int]
     return _compiled()(encoder, filled, pack)[0, :tokens].clone()  # the graph reuses its output's memory
 
 
-def _encode(encoder: Any, inputs: dict[str, Tensor], pack: FlashPack) -> Tensor:
+def _encode(encoder: Any, inputs: dict[str, Tensor], pack: FixedPack) -> Tensor:
     return encoder(**inputs, pack=pack).last_hidden_state
 
 
@@ -67,7 +64,7 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def attend_flash(
-    pack: FlashPack, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
+    pack: FixedPack, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
 ) -> Tensor:
     # The kernel under torch.nn.attention.varlen, which itself offers no dropout. Rotary embeddings leave fp32.
     tensors = query.to(value.dtype), key.to(value.dtype), value, pack.bounds, pack.bounds

@@ -169,11 +169,13 @@ class Network:
 
     def compile(self, dtype: torch.dtype) -> None:
         """Switch the packed layers to the kernels of flash.py. The plain path stays as it is."""
+        require_flash(self.device, dtype)
         for part in self.modules():
             for module in part.modules():
                 if isinstance(module, PackedLayers):
                     config = module.encoder.config
-                    require_flash(self.device, dtype, config.hidden_size // config.num_attention_heads)
+                    if config.hidden_size // config.num_attention_heads % 8:
+                        raise UserError("--torch_compile needs attention heads whose width is a multiple of 8")
                     module.is_compiled = True
 
 

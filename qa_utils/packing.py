@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qa_utils.flash import FlashPack, attend_flash, upload
+from qa_utils.flash import FixedPack, attend_flash, upload
 from qa_utils.windows import Window
 
 
@@ -80,7 +80,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    pack: Batch | FlashPack,
+    pack: Batch | FixedPack,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -88,7 +88,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if isinstance(pack, FlashPack):
+    if isinstance(pack, FixedPack):
         return attend_flash(pack, query, key, value, scaling, dropout, sliding_window)[None], None
     attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
     return attend(pack, query, key, value, scaling, dropout, sliding_window)[None], None

@@ -48,7 +48,7 @@ def test_fixed_packs_compile_whole_and_change_no_output_or_gradient(tmp_path, mo
 
 def test_the_flash_kernel_accepts_our_call():
     query = torch.empty(512, 2, 16, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    pack = flash.FlashPack(torch.empty(64, dtype=torch.int32, device="meta"), 512)
+    pack = flash.FixedPack(torch.empty(64, dtype=torch.int32, device="meta"), 512)
     output = flash.attend_flash(pack, query.float(), query.float(), query, 0.25, 0.1, 5)
     assert (output.shape, output.dtype, output.requires_grad) == (query.shape, torch.bfloat16, True)
 
@@ -65,6 +65,8 @@ def test_a_forward_and_backward_pass_read_no_value_on_the_host(tiny_model, monke
     assert all(parameter.grad is not None for parameter in top.parameters())
 
 
-def test_the_flag_is_refused_without_a_gpu_in_half_precision(tiny_model):
+@pytest.mark.parametrize("family", ["distilbert", "electra"])
+def test_the_flag_is_refused_without_a_gpu_in_half_precision(tmp_path, family):
+    model = make_model(tmp_path, family)
     with pytest.raises(UserError, match="--torch_compile needs"):
-        call(run_moe, generalist=tiny_model, question="what ?", context="red", torch_compile=True)
+        call(run_moe, generalist=model, question="what ?", context="red", torch_compile=True)
