@@ -1,0 +1,51 @@
+"""Runs as each released format's own commit stored them: 1 at 5d86959, 2 at 28672f8. See released_runs/make.py."""
+
+import tarfile
+
+import pytest
+from conftest import REPO, call, make_data, read_json, read_jsonl
+
+import adapt
+import run_moe
+
+
+@pytest.fixture(params=[1, 2])
+def released(request, tmp_path):
+    with tarfile.open(REPO / f"tests/released_runs/format_{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert read_json(tmp_path / "run/generalist/config.json")["qa_settings"]["format_version"] == request.param
+    return tmp_path
+
+
+def models(run):
+    return {str(path.relative_to(run)): path.read_bytes() for path in run.rglob("*.safetensors")}
+
+
+def adapt_again(folder):
+    job = {"model_name_or_path": folder / "start", "learning_rate": 1e-2}
+    call(adapt, data_dir=folder / "data", run_dir=folder / "run", **job)
+
+
+def test_it_gives_the_answers_that_it_gave(released):
+    call(run_moe, run_dir=released / "run", predict_file=released / "asked.jsonl", output_dir=released / "now")
+    then, now = (read_jsonl(released / name / "answers.jsonl") for name in ("answers", "now"))
+    for key in ("id", "answer", "start", "end", "expert", "domain", "nearest_domain"):
+        assert [row[key] for row in now] == [row[key] for row in then]
+    for key in ("score", "gate_confidence"):
+        assert [row[key] for row in now] == pytest.approx([row[key] for row in then], abs=0.01)
+    assert {row["domain"] for row in now} == {"fruit", "ships", None}
+
+
+def test_its_own_command_finds_it_finished(released):
+    before = models(released / "run")
+    adapt_again(released)
+    assert models(released / "run") == before
+
+
+def test_it_keeps_its_models_and_takes_a_new_domain(released):
+    before = models(released / "run")
+    make_data(released / "data", ["tools"])
+    adapt_again(released)
+    changed = {name for name, weights in models(released / "run").items() if weights != before.get(name)}
+    assert {name.rpartition("/")[0] for name in changed} == {"experts/tools", "gate"}
+    assert read_json(released / "run/results/all_results.json")["gate"]["confusion_matrix"]["tools"]["tools"] == 8
