@@ -9,25 +9,31 @@ The rate, epochs and batch apply to the generalist and the experts.
 """
 
 import json
-import runpy
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from qa_utils.cli import UserError, parse, report, run, to_flags
+from qa_utils.cli import from_keywords, log, parse, run
+from qa_utils.data.splits import DEFAULT_DATA_DIR, DataOptions, job_domains, job_files
+from qa_utils.errors import UserError
 from qa_utils.options import (
-    DEFAULT_RUN,
     GATE_THRESHOLD,
-    GENERALIST,
     AnswerOptions,
+    ExpertOptions,
     LossOptions,
     ModelOptions,
     TrainingOptions,
     WindowOptions,
 )
-from qa_utils.splits import DataOptions, job_domains, job_files
+from qa_utils.run_dir import DEFAULT_RUN, GATE, GENERALIST, expert_folders
+
+if TYPE_CHECKING or not __package__:
+    import run_moe
+    import train_gate
+    import train_qa
+else:  # installed, the scripts are modules of qa_adapt
+    from . import run_moe, train_gate, train_qa
 
 HERE = Path(__file__).parent
 
@@ -51,16 +57,6 @@ class Options:
     """Limit the dev answers to this many words."""
 
 
-def stage(script: str, *flags: str) -> None:
-    """Run a script as its command would, but in this process: each new one would import PyTorch again."""
-    report(f"\n== {script}")
-    own, sys.argv = sys.argv, [script, *flags]
-    try:
-        runpy.run_path(str(HERE / f"{script}.py"), run_name="__main__")
-    finally:
-        sys.argv = own
-
-
 def earlier_domains(folder: Path, domains: list[str]) -> list[str]:
     """The domains of the finished model in `folder`, if others have been added since."""
     try:
@@ -81,8 +77,9 @@ def part_of(data: DataOptions, domains: list[str]) -> DataOptions:
     return replace(data, domain=named, train_file=train_file, validation_file=validation_file)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse(Options, argv, __doc__)
+def run_adaptation(options: Options) -> run_moe.Prediction:
+    if (options.sample and options.data.data_dir != DEFAULT_DATA_DIR) or (options.sample and options.data.train_file):
+        raise UserError("--sample brings its own data, so leave out --data_dir and --train_file")
     data = replace(options.data, data_dir=HERE / "sample_data") if options.sample else options.data
     training, windows = options.training, options.windows
     answering = AnswerOptions(
@@ -98,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     in_run = ModelOptions(freeze_layers=options.model.freeze_layers, run_dir=run_dir)
     domains = sorted(job_domains(data))
     data = part_of(data, domains)
-    if others := [path.name for path in run_dir.glob("experts/[!.]*") if path.is_dir() and path.name not in domains]:
+    if others := expert_folders(run_dir).keys() - domains:
         raise UserError(
             f"{run_dir} has experts for {', '.join(others)}, and the gate needs their training data too: "
             "add it, delete those experts, or choose another run folder"
@@ -106,11 +103,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     kept = [] if training.overwrite_output_dir else earlier_domains(run_dir / GENERALIST, domains)
     if kept:
-        report(f"The generalist stays with {', '.join(kept)}; --overwrite_output_dir would train it on all domains")
-    pooled = replace(options.model, run_dir=run_dir, output_dir=run_dir / GENERALIST)
-    stage("train_qa", *to_flags(part_of(data, kept or domains), pooled, windows, options.objective, training))
+        log(f"The generalist stays with {', '.join(kept)}; --overwrite_output_dir would train it on all domains")
+    pooled = replace(options.model, run_dir=run_dir, output_dir=None)
+    train_qa.train_span_model(
+        train_qa.Options(part_of(data, kept or domains), pooled, windows, options.objective, training, "generalist")
+    )
     for domain in domains:
-        stage("train_qa", *to_flags(part_of(data, [domain]), in_run, windows, options.objective, training))
+        train_qa.train_span_model(
+            train_qa.Options(part_of(data, [domain]), in_run, windows, options.objective, training, "expert")
+        )
 
     gate_training = replace(
         training,
@@ -119,13 +120,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         total_train_batch_size=None,
         per_device_train_batch_size=None,
         gradient_accumulation_steps=1,
-        overwrite_output_dir=training.overwrite_output_dir or bool(earlier_domains(run_dir / "gate", domains)),
+        overwrite_output_dir=training.overwrite_output_dir or bool(earlier_domains(run_dir / GATE, domains)),
     )
-    gate = f"--gate_type={options.gate_type}", f"--threshold={options.threshold}"
-    stage("train_gate", *gate, *to_flags(data, in_run, windows, gate_training))
-    stage("run_moe", f"--run_dir={run_dir}", f"--trunk_cache_gb={training.trunk_cache_gb}", *to_flags(data, answering))
-    if not training.keep_last_epoch:
-        report("These dev questions also picked each model's epoch, so new ones will do a little worse.")
+    train_gate.train_gate(
+        train_gate.Options(data, in_run, ExpertOptions(), windows, gate_training, options.gate_type, options.threshold)
+    )
+    return run_moe.predict(
+        run_moe.Options(
+            ExpertOptions(), data, answering, WindowOptions(), run_dir, trunk_cache_gb=training.trunk_cache_gb
+        )
+    )
+
+
+def adapt(**flags: Any) -> run_moe.Prediction:
+    """The main job from Python, with the script's flags as keywords."""
+    return run_adaptation(from_keywords(Options, flags))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_adaptation(parse(Options, argv, __doc__))
 
 
 def command() -> None:

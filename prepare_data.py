@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qa_utils.cli import UserError, parse, run
-from qa_utils.mrqa import BENCHMARK, FEW_SHOT
-from qa_utils.splits import DEFAULT_DATA_DIR, prepare_domains
+from qa_utils.cli import parse, run
+from qa_utils.data.mrqa import BENCHMARK, FEW_SHOT
+from qa_utils.data.splits import DEFAULT_DATA_DIR, prepare_domains
+from qa_utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,16 @@ class Options:
     """Accept files that are not MRQA's byte for byte, such as unpacked copies."""
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse(Options, argv, __doc__)
+def prepare_data(options: Options) -> list[str]:
+    """Write the missing splits, and return a line about each split."""
     for domain in options.domain:
         if domain not in BENCHMARK:
             raise UserError(f"unknown domain {domain!r}; the benchmark has {', '.join(BENCHMARK)}")
-    for line in prepare_domains(options.data_dir, options.domain or FEW_SHOT, options.source, options.skip_md5):
-        print(line)
+    return prepare_domains(options.data_dir, options.domain or FEW_SHOT, options.source, options.skip_md5)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    print("\n".join(prepare_data(parse(Options, argv, __doc__))))
 
 
 def command() -> None:

@@ -8,27 +8,27 @@
 Without --output_dir, the gate goes to `gate` in the run folder.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from qa_utils.cli import UserError, parse, run
+from qa_utils.cli import parse, run
+from qa_utils.data.splits import DataOptions, job_domains, load_splits
+from qa_utils.errors import UserError
 from qa_utils.options import (
     GATE_THRESHOLD,
-    GENERALIST,
     AnswerOptions,
     ExpertOptions,
     LossOptions,
     ModelOptions,
     Recipe,
     TrainingOptions,
+    TrainingResult,
     WindowOptions,
     require,
 )
-from qa_utils.splits import DataOptions, job_domains, load_splits
+from qa_utils.run_dir import BASE, GATE, GENERALIST, RunModels, find_models
 
 RECIPES = {
     "head": Recipe(learning_rate=1e-3, epochs=10, batch_size=32),
@@ -56,8 +56,7 @@ class Options:
             raise UserError("--experts and --generalist are for --gate_type mlp; a domain gate needs only --domain")
 
 
-def print_confusion(output_dir: Path) -> None:
-    results = json.loads((output_dir / "all_results.json").read_text(encoding="utf-8"))
+def print_confusion(results: dict[str, Any]) -> None:
     matrix = results["confusion_matrix"]
     width = max(12, *map(len, matrix)) + 2
     print(f"Dev accuracy {results['accuracy']:.2f}, precision {results['precision']:.2f}")
@@ -65,33 +64,32 @@ def print_confusion(output_dir: Path) -> None:
         print("".join(f"{cell:>{width}}" for cell in row))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse(Options, argv, __doc__)
+def train_gate(options: Options) -> TrainingResult:
+    """Train, resume or skip a gate."""
 
     from accelerate.utils import set_seed
 
-    from qa_utils.checkpoints import load_checkpoint
-    from qa_utils.gate_tasks import classifier_task, head_task, mlp_task
-    from qa_utils.gates import Pooling
-    from qa_utils.loading import find_models, load_mixture
-    from qa_utils.network import Network, for_inference, frozen_depth, make_top, make_trunk
+    from qa_utils.model.checkpoints import load_checkpoint
+    from qa_utils.model.encoder import Network, for_inference, frozen_depth, make_top, make_trunk, trunk_depth
+    from qa_utils.model.gate import Pooling
+    from qa_utils.model.trunk import fingerprint
+    from qa_utils.predict.loading import load_mixture
     from qa_utils.runtime import DTYPES, make_accelerator
-    from qa_utils.training import train
-    from qa_utils.training_set import TrainingSet
-    from qa_utils.trunk import fingerprint
-    from qa_utils.windows import Windower
+    from qa_utils.train.dataset import TrainingSet
+    from qa_utils.train.gate_tasks import classifier_task, head_task, mlp_task
+    from qa_utils.train.loop import train
 
     kind, domains, recipe = options.gate_type, job_domains(options.data), RECIPES[options.gate_type]
-    start, output_dir = options.model.locate("gate", parents=(GENERALIST, "base"))
+    start, output_dir = options.model.locate(GATE, parents=(GENERALIST, BASE))
     accelerator = make_accelerator(options.training, output_dir)
     device, dtype, cache_gb = accelerator.device, DTYPES[accelerator.mixed_precision], options.training.trunk_cache_gb
     choices, windows = domains, options.windows
     if kind == "mlp":
         named = options.blended.paths()
-        paths, _ = find_models(named, options.model.run_dir if named else options.model.run_of("gate"))
-        paths = dict(sorted(paths.items()))
+        found = find_models(named, options.model.run_dir if named else options.model.run_of(GATE))
+        paths = dict(sorted(found.experts.items()))
         answering = AnswerOptions(routing="uniform", mixed_precision=accelerator.mixed_precision)
-        blend = load_mixture(paths, None, device, answering, windows, cache_gb)
+        blend = load_mixture(RunModels(paths), device, answering, windows, cache_gb)
         choices, lead = list(paths), GENERALIST if GENERALIST in paths else min(paths)
         start, blend_windower = options.model.model_name_or_path or paths[lead], blend.experts[lead].windower
         windows = WindowOptions(blend_windower.max_seq_length, blend_windower.doc_stride)
@@ -99,9 +97,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     set_seed(options.training.seed)  # for a new head
     labels = {"id2label": dict(enumerate(choices)), "label2id": {name: at for at, name in enumerate(choices)}}
     checkpoint = load_checkpoint(start, windows, train_as=kind, **(labels if kind == "classifier" else {}))
-    model, windower = checkpoint.model, Windower(checkpoint.tokenizer, checkpoint.settings)
+    model, windower = checkpoint.model, checkpoint.windower()
     depth = frozen_depth(model, options.model.freeze_layers, is_bare=False)
-    gate_layers = depth or max(1, model.config.num_hidden_layers * 2 // 3)  # a head needs layers under it
+    gate_layers = depth or max(1, trunk_depth(model))  # a head needs layers under it
     checkpoint.settings = replace(
         checkpoint.settings,
         domains=choices,
@@ -131,9 +129,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             recipe = replace(recipe, batch_size=min(recipe.batch_size, math.ceil(len(data.sizes) / FEWEST_HEAD_STEPS)))
     task.identity |= {"gate_type": kind, "threshold": options.threshold, "freeze_layers": depth, "domains": choices}
     task.identity["starting weights"] = fingerprint(model)
-    train(accelerator, task, recipe, options.training, output_dir)
+    result = train(accelerator, task, recipe, options.training, output_dir)
     if kind != "mlp" and accelerator.is_main_process:
-        print_confusion(output_dir)
+        print_confusion(result.dev_results)
+    return result
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    train_gate(parse(Options, argv, __doc__))
 
 
 def command() -> None:

@@ -13,27 +13,25 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from qa_utils.cli import UserError, parse, run
+from qa_utils.cli import parse, run
+from qa_utils.data.splits import DataOptions, job_domains, load_splits
+from qa_utils.errors import UserError
 from qa_utils.options import (
     BARE_ENCODER,
     BARE_MODEL,
-    GENERALIST,
     POOLED,
     LossOptions,
     ModelOptions,
     TrainingOptions,
+    TrainingResult,
     WindowOptions,
     require,
 )
-from qa_utils.splits import DataOptions, job_domains, load_splits
+from qa_utils.run_dir import BASE, GENERALIST, ICL
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from qa_utils.checkpoints import Checkpoint
-    from qa_utils.losses import Items
-    from qa_utils.packing import Batch
-    from qa_utils.readouts import Readout
+    from qa_utils.model.checkpoints import Checkpoint
+    from qa_utils.model.readouts import Readout
 
 
 @dataclass(frozen=True)
@@ -63,15 +61,8 @@ class Options:
     """Do not start the pointer from the starting model's QA head, to see what the masks learn without it."""
 
 
-def label_word_loss(likelihoods: "Tensor", batch: "Batch", items: "Items", can_abstain: bool) -> "Tensor":
-    """The first report's loss: -log P(start's word) - log P(end's word), with position 0 for "not in this window"."""
-    from qa_utils.losses import window_targets
-
-    return -likelihoods.gather(0, batch.tensor(batch.starts)[:, None] + window_targets(batch)).sum(1)
-
-
 def choose_prompt(checkpoint: "Checkpoint", options: PromptOptions) -> dict[str, Any]:
-    from qa_utils.prompts import Prompt
+    from qa_utils.model.prompts import Prompt
 
     stored = checkpoint.stored.prompt or {}
     if stored and options.readout not in (None, stored["readout"]):
@@ -80,7 +71,7 @@ def choose_prompt(checkpoint: "Checkpoint", options: PromptOptions) -> dict[str,
 
 
 def borrow_mlm_head(checkpoint: "Checkpoint", name: str) -> None:
-    from qa_utils.checkpoints import load_checkpoint
+    from qa_utils.model.checkpoints import load_checkpoint
 
     def build(each: "Checkpoint") -> tuple[Any, ...]:
         config = each.model.config
@@ -101,8 +92,8 @@ def borrow_mlm_head(checkpoint: "Checkpoint", name: str) -> None:
 
 def starting_readout(checkpoint: "Checkpoint", options: Options) -> tuple["Readout", bool]:
     """The read-out to train, and whether the encoder is bare: not yet trained to answer."""
-    from qa_utils.checkpoints import load_checkpoint
-    from qa_utils.readouts import Readout
+    from qa_utils.model.checkpoints import load_checkpoint
+    from qa_utils.model.readouts import Readout
 
     if checkpoint.stored.kind == "icl":
         return Readout.load(checkpoint), False
@@ -117,24 +108,24 @@ def starting_readout(checkpoint: "Checkpoint", options: Options) -> tuple["Reado
     return readout, as_qa.has_new_head
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse(Options, argv, __doc__)
+def train_prompted_model(options: Options) -> TrainingResult:
+    """Train, resume or skip a prompted model."""
 
     from accelerate.utils import set_seed
 
-    from qa_utils.checkpoints import load_checkpoint
-    from qa_utils.demonstrations import make_pool, save_pool
-    from qa_utils.losses import question_loss, window_loss
-    from qa_utils.network import frozen_depth
-    from qa_utils.prompts import PromptWindower
+    from qa_utils.model.checkpoints import load_checkpoint
+    from qa_utils.model.demonstrations import make_pool, save_pool
+    from qa_utils.model.encoder import frozen_depth
+    from qa_utils.model.prompts import PromptWindower
+    from qa_utils.model.trunk import fingerprint
     from qa_utils.runtime import make_accelerator
-    from qa_utils.span_task import span_task
-    from qa_utils.training import train
-    from qa_utils.training_set import TrainingSet
-    from qa_utils.trunk import fingerprint
+    from qa_utils.train.dataset import TrainingSet
+    from qa_utils.train.loop import train
+    from qa_utils.train.losses import label_word_loss, question_loss, window_loss
+    from qa_utils.train.span_task import span_task
 
     domains = job_domains(options.data)
-    start, output_dir = options.model.locate("icl", parents=(GENERALIST, "base"))
+    start, output_dir = options.model.locate(ICL, parents=(GENERALIST, BASE))
     accelerator = make_accelerator(options.training, output_dir)
     set_seed(options.training.seed)
     checkpoint = load_checkpoint(start, options.windows, train_as="icl")
@@ -165,7 +156,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         readout.save(folder)
         save_pool(folder, pool)  # even when empty, so that no text of a run that this one replaces stays behind
 
-    train(accelerator, replace(task, save=save), BARE_ENCODER if is_bare else POOLED, options.training, output_dir)
+    return train(
+        accelerator, replace(task, save=save), BARE_ENCODER if is_bare else POOLED, options.training, output_dir
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    train_prompted_model(parse(Options, argv, __doc__))
 
 
 def command() -> None:

@@ -20,14 +20,15 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.harness import REPO
-from qa_utils.cli import UserError, parse, run
-from qa_utils.examples import COPY_MARK, Example
+from qa_utils.cli import parse, run
+from qa_utils.data.examples import COPY_MARK, Example
+from qa_utils.data.reader import ReadOptions, read_examples
+from qa_utils.data.splits import DataOptions, context_keys, job_files
+from qa_utils.errors import UserError
 from qa_utils.files import write_json, write_jsonl
-from qa_utils.intervals import Marks
 from qa_utils.options import require
-from qa_utils.reading import ReadOptions, read_examples
-from qa_utils.results import read_marks
-from qa_utils.splits import DataOptions, context_keys, job_files
+from qa_utils.report.question_scores import QuestionScores
+from qa_utils.report.results import read_question_scores
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ def pool(results: Sequence[Path], pooled: Path) -> None:
     for name in ("answers.jsonl", "scores.jsonl"):
         (pooled / name).write_bytes(b"".join((folder / name).read_bytes() for folder in results))
 
-    def means(marks: Marks) -> dict[str, object]:
+    def means(marks: QuestionScores) -> dict[str, object]:
         exact, f1 = marks.values.mean(0).tolist()
         return {"exact_match": exact, "f1": f1, "questions": len(marks.values)}
 
-    if marks := read_marks(pooled / "scores.jsonl"):
+    if marks := read_question_scores(pooled / "scores.jsonl"):
         per_domain = {domain: means(own) for domain, own in marks.by_domain().items()}
         write_json(pooled / "all_results.json", means(marks) | {"per_domain": per_domain})
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from qa_utils.cli import UserError, parse, run
+from qa_utils.cli import parse, run
+from qa_utils.data.reader import read_examples
+from qa_utils.data.splits import context_keys, domain_of
+from qa_utils.errors import UserError
 from qa_utils.files import write_jsonl
-from qa_utils.reading import read_examples
-from qa_utils.splits import context_keys, domain_of
 
 TRAIN, TEST = 127, 500
 

@@ -11,9 +11,9 @@ from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from qa_utils.cli import UserError
+from qa_utils.data.splits import DataOptions, list_domains, load_splits, subset
+from qa_utils.errors import UserError
 from qa_utils.files import write_jsonl
-from qa_utils.splits import DataOptions, list_domains, load_splits, subset
 
 REPO = Path(__file__).parent.parent
 Command = list[object]

@@ -10,15 +10,16 @@ from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from qa_utils.checkpoints import Settings
 from qa_utils.cli import parse, run
+from qa_utils.data.splits import DataOptions, load_split, load_splits
+from qa_utils.data.windows import Windower
 from qa_utils.files import write_json
-from qa_utils.mixture import Expert, Mixture
-from qa_utils.network import Network
-from qa_utils.options import GENERALIST, LossOptions
-from qa_utils.packing import Batch
-from qa_utils.splits import DataOptions, load_split, load_splits
-from qa_utils.windows import Windower
+from qa_utils.model.batches import Batch
+from qa_utils.model.checkpoints import Settings
+from qa_utils.model.encoder import Network
+from qa_utils.options import LossOptions
+from qa_utils.predict.mixture import Expert, Mixture
+from qa_utils.run_dir import GENERALIST
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,11 @@ class Noise(torch.nn.Module):
 def main() -> None:
     options = parse(Options, None, __doc__)
     settings = Settings(max_seq_length=options.max_seq_length, doc_stride=options.max_seq_length // 3)
-    windower = Windower(AutoTokenizer.from_pretrained(options.model_name_or_path), settings)
+    windower = Windower(
+        AutoTokenizer.from_pretrained(options.model_name_or_path), settings.max_seq_length, settings.doc_stride
+    )
     if options.prepare:
-        from qa_utils.training_set import TrainingSet
+        from qa_utils.train.dataset import TrainingSet
 
         TrainingSet(load_splits(DataOptions(options.data_dir)), windower, LossOptions().max_train_windows)
         return

@@ -22,9 +22,9 @@ from typing import Literal, get_args
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.harness import REPO, Command, DataFolders, Timing, timed
-from qa_utils.cli import parse, report, run
+from qa_utils.cli import log, parse, run
+from qa_utils.data.splits import DataOptions, load_split
 from qa_utils.options import DEFAULT_MODEL
-from qa_utils.splits import DataOptions, load_split
 
 Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
 STOCK_JOBS = {"adapt": "adapt", "routed": "route", "train": "train", "pipeline": "pipeline"}  # the others blend
@@ -162,7 +162,7 @@ class Benchmark:
         runs: dict[str, list[tuple[Timing, Timing]]] = {contender: [] for contender in contenders}
         for repeat in range(options.repeats):  # in turn, so that a slow spell of the machine falls on all
             for contender in contenders:
-                report(f"{work}: {contender}, run {repeat + 1} of {options.repeats}")
+                log(f"{work}: {contender}, run {repeat + 1} of {options.repeats}")
                 folder = self.scratch / work / contender
                 start_up = timed(self.command(work, contender, small), folder)
                 runs[contender].append((start_up, timed(self.command(work, contender, large), folder)))

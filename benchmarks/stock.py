@@ -28,10 +28,10 @@ from transformers import (
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils.cli import parse, run
-from qa_utils.flash import upload
-from qa_utils.packing import pack_tokens
+from qa_utils.metrics import score_answers
+from qa_utils.model.batches import pack_tokens
+from qa_utils.model.flash import upload
 from qa_utils.runtime import pick_dtype
-from qa_utils.scoring import score_answers
 
 Record = dict[str, Any]
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -13,9 +13,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils import load
 from qa_utils.cli import parse, run
-from qa_utils.reading import read_examples
-from qa_utils.scoring import score_answers
-from qa_utils.splits import subset
+from qa_utils.data.reader import read_examples
+from qa_utils.data.splits import subset
+from qa_utils.metrics import score_answers
 
 
 @dataclass(frozen=True)

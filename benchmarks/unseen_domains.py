@@ -11,10 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from qa_utils import load
-from qa_utils.cli import UserError, parse, run
+from qa_utils.cli import parse, run
+from qa_utils.data.reader import read_examples
+from qa_utils.data.splits import subset
+from qa_utils.errors import UserError
 from qa_utils.options import GATE_THRESHOLD
-from qa_utils.reading import read_examples
-from qa_utils.splits import subset
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def main() -> None:
         raise UserError(f"{options.run_dir} has no gate")
     for file in options.files:
         questions = gate.windower(subset(read_examples(options.data_dir / file), options.questions))
-        verdicts = gate.verdicts(questions)
+        verdicts = gate.predict(questions)
         counts = Counter(verdict.likeliest if verdict.is_familiar else "unknown" for verdict in verdicts)
         unsure = sum(max(verdict.probabilities.values()) < GATE_THRESHOLD for verdict in verdicts)
         shares = ", ".join(f"{name} {count / len(verdicts):.1%}" for name, count in counts.most_common())

@@ -2,16 +2,18 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qa_utils.cli import UserError
-from qa_utils.examples import Example
-from qa_utils.options import GENERALIST, AnswerOptions, WindowOptions
+from qa_utils.cli import from_keywords
+from qa_utils.data.examples import Example
+from qa_utils.errors import UserError
+from qa_utils.options import AnswerOptions, WindowOptions
+from qa_utils.run_dir import GENERALIST, RunModels, run_models
 
 if TYPE_CHECKING:
-    from qa_utils.mixture import Answer, Mixture
+    from qa_utils.predict.mixture import Answer, Mixture
 
 Context = str | Sequence[str]
 
@@ -75,19 +77,22 @@ def _reply(example: Example, answer: "Answer") -> Reply:
     return Reply(*locate(answer), answer.expert, answer.domain, answer.nearest_domain, answer.gate_confidence, n_best)
 
 
+@dataclass(frozen=True)
+class LoadOptions:
+    answering: AnswerOptions
+    windows: WindowOptions
+
+
 def load(path: str | Path, device: str | None = None, **options: Any) -> Answerer:
     """Load a run folder, a model folder or a Hub model. `options` are run_moe.py's flags for answering and windows."""
     import torch
 
-    from qa_utils.loading import load_mixture, run_parts
+    from qa_utils.predict.loading import load_mixture
 
-    windows = {field.name: options.pop(field.name, None) for field in fields(WindowOptions)}
-    if unknown := set(options) - {field.name for field in fields(AnswerOptions)}:
-        raise UserError(f"load has no option {', '.join(sorted(unknown))}")
-    answering = AnswerOptions(**options)
-    experts, gate = run_parts(Path(path)) if Path(path).is_dir() else ({GENERALIST: str(path)}, None)
+    flags = from_keywords(LoadOptions, options)
+    models = run_models(Path(path)) if Path(path).is_dir() else RunModels({GENERALIST: str(path)})
     try:
         chosen = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"cannot use the device {device!r}: {error}") from error
-    return Answerer(load_mixture(experts, gate, chosen, answering, WindowOptions(**windows)))
+    return Answerer(load_mixture(models, chosen, flags.answering, flags.windows))

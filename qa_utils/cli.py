@@ -1,56 +1,76 @@
 """Flags in, errors out. Imports nothing heavy, so that --help is instant."""
 
 import atexit
-import ctypes
 import gc
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import Field, fields, is_dataclass
-from typing import Any, TypeVar
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import tyro
 
-Options = TypeVar("Options")
+from qa_utils.errors import TrainingStopped, UserError
+
+VERSION = "0.2.0"
+EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, so nothing that depends on this run may start
 FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-KEEP_FREED_MEMORY = {-1: 1 << 28, -3: 1 << 25}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes
-
-
-class UserError(Exception):
-    """A fault in the input or the flags. Its message names the cause, and scripts print it without a traceback."""
+Options = TypeVar("Options")
 
 
 def parse(options: type[Options], argv: Sequence[str] | None, description: str | None) -> Options:
     """Make flags of a dataclass's fields, nested dataclasses included, and help texts of their docstrings."""
     argv = sys.argv[1:] if argv is None else argv
+    if "--version" in argv:
+        print(f"qa-adapt {VERSION}")
+        raise SystemExit(0)
     parsed = tyro.cli(options, args=argv, description=description, use_underscores=True, config=FLAG_STYLE)
     given = [word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
-    for field, value in _flag_values(parsed):
-        if isinstance(value, tuple) and given.count(field.name) > 1:  # the last would win, and files would be lost
-            raise UserError(f"--{field.name} is given more than once; list all its values after one --{field.name}")
+    for name, kind in _flag_types(options):
+        if get_origin(kind) is tuple and given.count(name) > 1:  # the last would win, and files would be lost
+            raise UserError(f"--{name} is given more than once; list all its values after one --{name}")
     return parsed
 
 
-def _flag_values(*options: Any) -> Iterator[tuple[Field, Any]]:
-    for each in options:
-        for field in fields(each):
-            value = getattr(each, field.name)
-            yield from _flag_values(value) if is_dataclass(value) else [(field, value)]
+def from_keywords(options: type[Options], keywords: dict[str, Any]) -> Options:
+    """The options that a script's flags would give, from Python keywords of the same names."""
+    if unknown := keywords.keys() - dict(_flag_types(options)).keys():
+        raise UserError(f"there is no option {', '.join(sorted(unknown))}")
+
+    def build(group: Any) -> Any:
+        values = {}
+        for field in fields(group):
+            if is_dataclass(field.type):
+                values[field.name] = build(field.type)
+            elif field.name in keywords:
+                values[field.name] = _as_flag(field.name, keywords[field.name], field.type)
+        return group(**values)
+
+    return build(options)
 
 
-def to_flags(*options: Any) -> list[str]:
-    """The flags that `parse` would turn into these dataclasses."""
-    flags = []
-    for field, value in _flag_values(*options):
-        if isinstance(value, tuple) and value:
-            flags += [f"--{field.name}", *value]
-        elif value != field.default:
-            flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
-    return flags
+def _flag_types(options: Any) -> Iterator[tuple[str, Any]]:
+    for field in fields(options):
+        if is_dataclass(field.type):
+            yield from _flag_types(field.type)
+        else:
+            yield field.name, field.type
 
 
-def report(message: str) -> None:
+def _as_flag(name: str, value: Any, kind: Any) -> Any:
+    """Python callers pass paths for strings, strings for paths, and one value for a list."""
+    if get_origin(kind) is tuple:
+        values = [value] if isinstance(value, str | os.PathLike) else value
+        return tuple(_as_flag(name, each, get_args(kind)[0]) for each in values)
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise UserError(f"unknown {name} {value!r}; choose from {', '.join(get_args(kind))}")
+    if isinstance(value, str | os.PathLike):
+        return Path(value) if Path in (kind, *get_args(kind)) else os.fspath(value)
+    return value
+
+
+def log(message: str) -> None:
     """Tell the user, once however many processes the launch has."""
     if os.environ.get("RANK", "0") == "0":
         print(message, file=sys.stderr)
@@ -58,15 +78,15 @@ def report(message: str) -> None:
 
 def run(main: Callable[[], object]) -> None:
     """Run a script's `main`, turning bad input and failed file operations into a one-line exit."""
-    # Otherwise the collector spends over a second on the objects that PyTorch and transformers make at import.
+    # Collect garbage rarely: scanning the objects that PyTorch and transformers make at import takes over a second.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    if platform.libc_ver()[0] == "glibc":  # which would return each layer's activations, and fault them in again
-        for option, size in KEEP_FREED_MEMORY.items():
-            ctypes.CDLL(None).mallopt(option, size)
     try:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except TrainingStopped as stop:
+        log(str(stop))
+        sys.exit(EXIT_STOPPED)
     except KeyboardInterrupt:
         sys.exit(130)

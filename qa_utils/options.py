@@ -1,17 +1,16 @@
-"""The flags that several scripts share, and the layout of a run folder."""
+"""The flags that several scripts share."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from qa_utils.cli import UserError
+from qa_utils.errors import UserError
+from qa_utils.run_dir import DEFAULT_RUN, GENERALIST, run_of
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-distilled-squad"
 BARE_MODEL = "distilbert/distilbert-base-uncased"
-DEFAULT_RUN = Path("runs/default")
 GATE_THRESHOLD = 0.95  # the first report's
-GENERALIST = "generalist"
 Precision = Literal["no", "bf16", "fp16"]
 Routing = Literal["guarded", "threshold", "top1", "soft", "uniform", "mlp"]
 
@@ -55,8 +54,7 @@ class ModelOptions:
         """The run folder: the one named, else the one in which the output takes the place of `part`."""
         if self.run_dir or not self.output_dir:
             return self.run_dir or DEFAULT_RUN
-        depth = len(Path(part).parts)
-        return self.output_dir.parents[depth - 1] if self.output_dir.parts[-depth:] == Path(part).parts else None
+        return run_of(self.output_dir, part)
 
     def locate(self, part: str, parents: tuple[str, ...], default_model: str = DEFAULT_MODEL) -> tuple[str, Path]:
         """The model that a part of a run (such as `experts/duorc`) starts from, and the folder that it goes to."""
@@ -197,3 +195,11 @@ class AnswerOptions:
             raise UserError("length_prior must be a number; 0 turns it off")
         if self.routing not in (None, *get_args(Routing)):
             raise UserError(f"unknown routing {self.routing!r}; choose from {', '.join(get_args(Routing))}")
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """What a trainer returns."""
+
+    output_dir: Path
+    dev_results: dict[str, Any]

@@ -1,7 +1,9 @@
 """The processes of a launch, their device and its precision."""
 
 import atexit
+import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -13,17 +15,19 @@ from typing import TypeVar
 
 import psutil
 import torch
-import torch.distributed.nn  # imported later, its default arguments would hold the group, and keep its threads alive
+import torch.distributed.nn  # import it before a process group exists, or its default arguments keep that group alive
 from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 from tqdm import tqdm
 from transformers.utils import logging
 
-from qa_utils.cli import UserError
+from qa_utils.errors import UserError
 from qa_utils.options import TrainingOptions
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MALLOC_THRESHOLDS = {-1: 1 << 28, -3: 1 << 25}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -32,7 +36,6 @@ def start_processes() -> PartialState:
     """Join the launch's process group. A plain `python` run is a group of one."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and padded batches rarely repeat one
     # Without cpu=True, several CPU processes silently run unconnected.
     forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if forced and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -102,10 +105,19 @@ def pick_precision(requested: str | None, device: torch.device) -> str:
     precision = requested or (launcher if launcher != "no" else _fast_precision(device))
     if precision not in DTYPES:
         raise UserError(f"mixed precision {precision!r} is not supported; choose from {', '.join(DTYPES)}")
-    if precision == "no" and device.type == "cpu":
+    return precision
+
+
+def tune_process(device: torch.device, dtype: torch.dtype) -> None:
+    """The process-wide settings that training and answering both want."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and padded batches rarely repeat one
+    if platform.libc_ver()[0] == "glibc":
+        # Stop glibc from releasing freed memory: faulting it back in slows each layer.
+        for option, size in MALLOC_THRESHOLDS.items():
+            ctypes.CDLL(None).mallopt(option, size)
+    if device.type == "cpu" and dtype == torch.float32:
         # oneDNN keeps a kernel for each pack's shape, which pins freed memory. In fp32 it runs only the cheap GELU.
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
-    return precision
 
 
 def _fast_precision(device: torch.device) -> str:
@@ -119,7 +131,10 @@ def pick_dtype(requested: str | None, device: torch.device) -> torch.dtype:
 
 
 def make_accelerator(options: TrainingOptions, output_dir: Path) -> Accelerator:
-    precision = pick_precision(options.mixed_precision, start_processes().device)
+    device = start_processes().device
+    precision = pick_precision(options.mixed_precision, device)
+    tune_process(device, DTYPES[precision])
+    AcceleratorState._reset_state()  # Accelerate would refuse a second job with another precision in this process
     trackers = [name for name in options.report_to if name != "none"]
     available = [str(tracker) for tracker in get_available_trackers()]
     if missing := set(trackers) - {*available, "all"}:
@@ -147,6 +162,6 @@ def map_in_parallel(
         for first in range(0, len(items), size):
             chunk = items[first : first + size]
             mine = chunk[state.process_index :: world]
-            shares = gather_object([function(mine) if mine else []])
-            yield from (shares[index % world][index // world] for index in range(len(chunk)))
+            by_process = gather_object([function(mine) if mine else []])
+            yield from (by_process[index % world][index // world] for index in range(len(chunk)))
             bar.update(len(chunk))

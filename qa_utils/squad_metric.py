@@ -3,7 +3,7 @@
 import datasets
 import evaluate
 
-from qa_utils.scoring import score_answers
+from qa_utils.metrics import score_answers
 
 
 class SquadMetric(evaluate.Metric):

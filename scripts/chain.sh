@@ -43,7 +43,7 @@ list_data() {
   PYTHONPATH=$repo "$python" - "$data" "${in_domain[*]}" "${few_shot[*]}" <<'PYTHON'
 import pathlib, sys
 from qa_utils.cli import run
-from qa_utils.splits import FOLDERS, split_files
+from qa_utils.data.splits import FOLDERS, split_files
 folder, in_domain, few_shot = pathlib.Path(sys.argv[1]), *map(str.split, sys.argv[2:])
 def main():
     split_files(folder, "train", in_domain + few_shot)

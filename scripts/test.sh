@@ -6,5 +6,6 @@ cd "$repo"
 install requirements-dev.txt
 "$python" -m ruff check .
 "$python" -m ruff format --check .
+"$repo/.venv/bin/lint-imports" --no-cache
 "$python" -m mypy
 "$python" -m pytest "$@"

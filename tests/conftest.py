@@ -113,9 +113,6 @@ def flags(**values):
 
 def call(script, **values):
     """Run a script's main in this process, in fp32 unless told otherwise."""
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)  # it refuses a second precision in one process
     script.main(flags(**{"mixed_precision": "no", **values}))
 
 

@@ -68,11 +68,10 @@ def run_plan(plan_file):
     """Run each [script, flags, step to stop at], and write down what this process was and did."""
     import torch
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
-    from qa_utils import training
-    from qa_utils.mixture import Mixture
+    from qa_utils.predict.mixture import Mixture
     from qa_utils.runtime import start_processes
+    from qa_utils.train import loop
 
     state = start_processes()
     seen = {"world": state.num_processes, "local_world": int(os.environ.get("LOCAL_WORLD_SIZE", 1))}
@@ -97,10 +96,9 @@ def run_plan(plan_file):
 
     Accelerator.prepare, Mixture.answer = prepare_and_note, answer_and_note
     for script, argv, stop_at in json.loads(Path(plan_file).read_text()):
-        AcceleratorState._reset_state()  # it refuses a second precision in one process
         seen["answered"] = []
         if stop_at and state.is_last_process:
-            before_call(training, "_step", stop_at, lambda: signal.raise_signal(signal.SIGUSR1))
+            before_call(loop, "_step", stop_at, lambda: signal.raise_signal(signal.SIGUSR1))
         try:
             run_script(script, argv)
         except SystemExit as stop:

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from nltk.corpus import wordnet
 
 import augment
-from qa_utils import rewriting
-from qa_utils.cli import UserError
-from qa_utils.reading import read_examples
-from qa_utils.sentences import sentence_spans
+from qa_utils import augmentation
+from qa_utils.data.reader import read_examples
+from qa_utils.data.text import sentence_spans
+from qa_utils.errors import UserError
 
 METHODS = ["swap", "synonym", "back_translation"]
 CHAINS = [chain for length in (1, 2, 3) for chain in permutations(METHODS, length)]
@@ -37,7 +37,7 @@ STORY = (
 
 
 def forget_wordnet():
-    rewriting._synonyms.cache_clear()
+    augmentation._synonyms.cache_clear()
     if not isinstance(wordnet, nltk.corpus.LazyCorpusLoader):
         wordnet._unload()
 
@@ -83,8 +83,10 @@ def translated(monkeypatch):
     def backward(batch):
         return [re.sub("|".join(swaps), lambda match: swaps[match[0]], text) for text in batch]
 
-    monkeypatch.setattr(rewriting, "load_translator", lambda name, *_: forward if "en-de" in name else backward)
-    monkeypatch.setattr(rewriting, "load_judge", lambda *_: lambda _, trips: [float("bright" not in t) for t in trips])
+    monkeypatch.setattr(augmentation, "load_translator", lambda name, *_: forward if "en-de" in name else backward)
+    monkeypatch.setattr(
+        augmentation, "load_judge", lambda *_: lambda _, trips: [float("bright" not in t) for t in trips]
+    )
     return batches
 
 
@@ -275,7 +277,9 @@ def test_each_distinct_sentence_is_translated_once_and_spoiled_ones_are_dropped(
     ],
 )
 def test_facts_of_a_round_trip(trip, same):
-    assert (rewriting.facts(trip) == rewriting.facts("Then Ada did not pay him two coins of $3.50 in Paris.")) == same
+    assert (
+        augmentation.facts(trip) == augmentation.facts("Then Ada did not pay him two coins of $3.50 in Paris.")
+    ) == same
 
 
 def test_a_seed_repeats_the_output_and_copies_of_copies_get_new_ids(tmp_path):
@@ -336,3 +340,9 @@ def test_a_missing_wordnet_is_named_with_its_command(tmp_path, monkeypatch):
     monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
     with pytest.raises(UserError, match=r"python -m nltk\.downloader wordnet"):
         run(tmp_path, [record("q", STORY, "Lin")], "synonym")
+
+
+def test_a_folder_whose_name_merely_ends_in_dev_holds_training_data(tmp_path):
+    source = write(tmp_path / "web_dev/train.jsonl", [record("q", STORY, "Lin")])
+    augment.main(flags(source, tmp_path / "out.jsonl", "swap"))
+    assert (tmp_path / "out.jsonl").read_text(encoding="utf-8").count("\n") == 2

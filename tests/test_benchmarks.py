@@ -10,7 +10,7 @@ import run_moe
 import train_qa
 from benchmarks import cross_validate, growth, harness, speed, stock
 from qa_utils import load
-from qa_utils.cli import UserError
+from qa_utils.errors import UserError
 
 
 def stock_answers(folder, data, job, models, **options):

@@ -13,7 +13,7 @@ import pytest
 from conftest import DOMAINS, REPO, make_model, make_records, read_json, read_jsonl, write_records
 from test_augment import nltk_data  # noqa: F401 (a fixture)
 
-from qa_utils import reported
+from qa_utils.report import published
 
 FEW_SHOT = ["duorc", "race", "relation_extraction"]
 IN_DOMAIN = ["squad", "newsqa", "nat_questions"]
@@ -109,7 +109,7 @@ def test_routed_chain_fills_the_three_tables(routed):
     overall = routed.table("First report, Table 2")
     assert overall.pop("Untuned model, our decoder")[0] == routed.scores("dev", "untuned")
     assert overall == {
-        label: [routed.scores("dev", row), dev, "not run", test] for row, (label, dev, test) in reported.ROUTED.items()
+        label: [routed.scores("dev", row), dev, "not run", test] for row, (label, dev, test) in published.ROUTED.items()
     }
     by_domain = routed.table("First report, Table 3")
     assert len(by_domain) == 17 and not any("not run" in cells for cells in by_domain.values())
@@ -158,7 +158,7 @@ def test_augmentation_changes_the_training_data_alone(routed):
 def test_blended_chain_fills_its_table(blended):
     table = blended.table("Second report")
     assert table["Untuned model, our decoder"][0] == blended.scores("dev", "untuned")
-    for row, (label, dev, _) in reported.BLENDED.items():
+    for row, (label, dev, _) in published.BLENDED.items():
         assert table[label][:2] == [blended.scores("dev", row), dev]
         assert re.fullmatch(r"\d+m \d\ds", table[label][4])
     assert "First report" not in (blended.out / "report.md").read_text(encoding="utf-8")
@@ -211,8 +211,8 @@ def test_test_files_are_scored_once_and_change_nothing_else(blended):
     assert {cells[2] for cells in blended.table("Second report").values()} == {"not run"}
     for domain in FEW_SHOT:
         blended.write("test", domain, 2)
-    assert blended.run() == [f"results/test/{row}" for row in ("untuned", *reported.BLENDED)]
-    for row, (label, _, test) in reported.BLENDED.items():
+    assert blended.run() == [f"results/test/{row}" for row in ("untuned", *published.BLENDED)]
+    for row, (label, _, test) in published.BLENDED.items():
         assert blended.table("Second report")[label][2:4] == [blended.scores("test", row), test]
     assert read_json(blended.out / "results/test/mlp/predictions.json").keys() == {
         f"{domain}-test-{number}" for domain in FEW_SHOT for number in range(2)
@@ -238,7 +238,7 @@ def test_one_task_runs_alone(routed):
         routed.write("test", domain, 2)
     listed = [line.split() for line in routed.start(LIST="1").stdout.splitlines()]
     tests = [task for stage, task in listed if stage == "test"]
-    assert tests == [f"results/test/{row}" for row in ("untuned", *reported.ROUTED)]
+    assert tests == [f"results/test/{row}" for row in ("untuned", *published.ROUTED)]
     assert [task for _, task in listed] == [*routed.first_tasks, *tests, "report"]
     assert routed.run(STAGE="test", TASK=str(tests.index("results/test/moe"))) == ["results/test/moe"]
     assert routed.run(STAGE="report") == []

@@ -16,12 +16,13 @@ import report
 import run_moe
 import train_gate
 from qa_utils import UserError, load
-from qa_utils.calibration import evidence, fit_calibration, score_quality, sigmoid
-from qa_utils.decoding import Span
-from qa_utils.examples import Example
-from qa_utils.mixture import _led_by
-from qa_utils.novelty import fit_extent, is_inside
-from qa_utils.span_task import fit_on_dev
+from qa_utils.data.examples import Example
+from qa_utils.metrics import score_quality
+from qa_utils.model.novelty import NoveltyDetector
+from qa_utils.predict.calibration import evidence, fit_calibration, sigmoid
+from qa_utils.predict.decoding import Span
+from qa_utils.predict.mixture import rescale_n_best
+from qa_utils.train.span_task import fit_on_dev
 
 
 def answer(folder, records, **options):
@@ -43,30 +44,30 @@ def test_an_unseen_domain_goes_to_the_generalist(tmp_path, tiny_model, domains):
     assert all(row["expert"] == row["nearest_domain"] for row in plain)
 
 
-def test_an_extent_keeps_new_contexts_though_its_own_questions_cluster():
+def test_a_detector_keeps_new_contexts_though_its_own_questions_cluster():
     torch.manual_seed(0)
     contexts = torch.arange(20).repeat_interleave(10)
     features = torch.randn(20, 300)[contexts] + 0.1 * torch.randn(200, 300)
     lengths, new_lengths = torch.randint(500, 1500, [20])[contexts], torch.randint(500, 1500, [500])
-    extent = fit_extent(features, lengths, contexts.tolist(), [])
-    assert is_inside(extent, torch.randn(500, 300), new_lengths).float().mean() > 0.85
-    assert not is_inside(extent, torch.randn(500, 300) + 2, new_lengths).any()
-    assert not is_inside(extent, torch.randn(500, 300), 20 * new_lengths).any()
-    assert fit_extent(features, lengths, (contexts % 7).tolist(), []) is None
+    detector = NoveltyDetector.fit(features, lengths, contexts.tolist(), [])
+    assert detector.is_familiar(torch.randn(500, 300), new_lengths).float().mean() > 0.85
+    assert not detector.is_familiar(torch.randn(500, 300) + 2, new_lengths).any()
+    assert not detector.is_familiar(torch.randn(500, 300), 20 * new_lengths).any()
+    assert NoveltyDetector.fit(features, lengths, (contexts % 7).tolist(), []) is None
 
 
 @pytest.mark.parametrize("odd", [60, 30_000])
 def test_one_odd_length_does_not_open_a_small_domain_to_everything(odd):
     torch.manual_seed(0)
     lengths = torch.cat([torch.tensor([odd]), torch.randint(600, 1000, [11])])
-    extent = fit_extent(torch.randn(12, 300), lengths, list(range(12)), [])
-    assert not is_inside(extent, torch.randn(500, 300) + 2, torch.full([500], 800)).any()
+    detector = NoveltyDetector.fit(torch.randn(12, 300), lengths, list(range(12)), [])
+    assert not detector.is_familiar(torch.randn(500, 300) + 2, torch.full([500], 800)).any()
 
 
 def test_texts_cut_to_one_size_leave_room_for_others():
     torch.manual_seed(0)
-    extent = fit_extent(torch.randn(100, 300), torch.full([100], 1000), list(range(100)), [])
-    assert is_inside(extent, torch.randn(500, 300), torch.randint(800, 1200, [500])).float().mean() > 0.85
+    detector = NoveltyDetector.fit(torch.randn(100, 300), torch.full([100], 1000), list(range(100)), [])
+    assert detector.is_familiar(torch.randn(500, 300), torch.randint(800, 1200, [500])).float().mean() > 0.85
 
 
 def test_the_gate_measures_one_document_and_opens_without_a_length(tmp_path, tiny_run):
@@ -92,7 +93,7 @@ def test_augmented_copies_do_not_shrink_a_domain(tmp_path, tiny_model):
         data = make_data(tmp_path / name, ["fruit"])
         write_records(tmp_path / name / "train/fruit.jsonl", train)
         call(adapt, data_dir=data, run_dir=tmp_path / name / "run", model_name_or_path=tiny_model, num_train_epochs=1)
-        limits.append(load(tmp_path / name / "run").mixture.gate.head.extents[0]["limit"].item())
+        limits.append(load(tmp_path / name / "run").mixture.gate.head.detectors[0].tensors["limit"].item())
     assert limits[0] == pytest.approx(limits[1], rel=1e-3)
 
 
@@ -147,7 +148,7 @@ def test_calibration_error_and_auroc():
 @given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=6), st.floats(0, 1), st.booleans())
 def test_the_n_best_stay_in_order_and_share_at_most_one(weights, score, abstains):
     spans = [Span(str(at), 0, 1, weight / sum(weights)) for at, weight in enumerate(sorted(weights, reverse=True))]
-    scores = [span.score for span in _led_by(score, spans, abstains)]
+    scores = [span.score for span in rescale_n_best(score, spans, abstains)]
     assert scores[0] == score
     assert all(a >= b - 1e-9 for a, b in pairwise(scores))
     assert sum(scores) <= 1 + 1e-6

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from qa_utils.checkpoints import Settings
-from qa_utils.decoding import best_spans, span_scores
-from qa_utils.examples import Example
-from qa_utils.labels import training_windows
-from qa_utils.losses import question_loss, window_loss
-from qa_utils.packing import Batch
-from qa_utils.scoring import fit_null_threshold, score_answer, score_answers, score_routes
-from qa_utils.windows import Windower
+from qa_utils.data.examples import Example
+from qa_utils.data.labels import training_windows
+from qa_utils.data.windows import Windower
+from qa_utils.metrics import score_answer, score_answers, score_routes
+from qa_utils.model.batches import Batch
+from qa_utils.predict.calibration import fit_null_threshold
+from qa_utils.predict.decoding import best_spans, span_scores
+from qa_utils.train.losses import question_loss, window_loss
 
-WINDOWER = Windower(make_tokenizer(), Settings(max_seq_length=16, doc_stride=4))
+WINDOWER = Windower(make_tokenizer(), max_seq_length=16, doc_stride=4)
 LONG = "red apple . " * 9 + "ripe plum"
 
 

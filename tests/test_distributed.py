@@ -21,10 +21,11 @@ from conftest import REPO, flags, make_data, make_model, read_json, read_jsonl
 from launching import BIN, PATIENCE, private_network, running
 from safetensors.torch import load_file
 
-from qa_utils.checkpoints import MODEL_CLASSES
-from qa_utils.cli import UserError
-from qa_utils.loading import load_mixture
+from qa_utils.errors import UserError
+from qa_utils.model.checkpoints import MODEL_CLASSES
 from qa_utils.options import AnswerOptions, WindowOptions
+from qa_utils.predict.loading import load_mixture
+from qa_utils.run_dir import RunModels
 from qa_utils.runtime import _usable_cores, pick_precision, start_processes
 
 TOLERANCE = 1e-4  # on each step's loss and each answer's score, in fp32
@@ -213,7 +214,7 @@ def test_a_half_precision_expert_shares_its_generalists_trunk(launched, name):
         changed = {key for key in parent if not torch.equal(parent[key], expert[key])}
         assert "qa_outputs.weight" in changed
         assert all("layer.2." in key or "qa_outputs" in key for key in changed)
-    mixture = load_mixture(paths, None, torch.device("cpu"), AnswerOptions(routing="uniform"), WindowOptions())
+    mixture = load_mixture(RunModels(paths), torch.device("cpu"), AnswerOptions(routing="uniform"), WindowOptions())
     [trunk] = {expert.network.trunk for expert in mixture.experts.values()}
     assert len(trunk.layers.encoder.transformer.layer) == 2
 
@@ -264,7 +265,7 @@ def test_nothing_keeps_the_process_group_alive_at_exit(tmp_path):
     program = f"""
 import torch, weakref, qa_utils.runtime
 torch.distributed.init_process_group("gloo", {(tmp_path / "store").as_uri()!r}, rank=0, world_size=1)
-import qa_utils.span_task
+import qa_utils.train.span_task
 group = weakref.ref(torch.distributed.group.WORLD)
 torch.distributed.destroy_process_group()
 assert group() is None

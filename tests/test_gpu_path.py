@@ -7,10 +7,11 @@ from test_network import CPU, load
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import run_moe
-from qa_utils import UserError, flash, network, packing
-from qa_utils.losses import question_loss, window_loss
-from qa_utils.network import Network, SpanHead, make_top, make_trunk
-from qa_utils.packing import Batch
+from qa_utils import UserError
+from qa_utils.model import attention, encoder, flash
+from qa_utils.model.batches import Batch
+from qa_utils.model.encoder import Network, SpanHead, make_top, make_trunk
+from qa_utils.train.losses import question_loss, window_loss
 
 
 def masked_attention(pack, query, key, value, scaling, dropout, reach):
@@ -28,8 +29,8 @@ def test_fixed_packs_compile_whole_and_change_no_output_or_gradient(tmp_path, mo
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(flash._encode, backend=counter, fullgraph=True)
     monkeypatch.setattr(flash, "_compiled", lambda: compiled)
-    monkeypatch.setattr(packing, "attend_flash", masked_attention)
-    monkeypatch.setattr(network, "require_flash", lambda *_: None)
+    monkeypatch.setattr(attention, "attend_flash", masked_attention)
+    monkeypatch.setattr(encoder, "require_flash", lambda *_: None)
     model, windows = load(make_model(tmp_path, family))
     ours = Network(make_trunk(model, 2, CPU, torch.float32), make_top(model, SpanHead(model), 2).train(), CPU)
 

@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 
 import run_moe
 import train_icl
-from qa_utils.checkpoints import load_checkpoint
-from qa_utils.cli import UserError
-from qa_utils.demonstrations import MOST_PER_TOKEN, Demonstration, Retriever, make_pool
-from qa_utils.examples import Example
-from qa_utils.loading import load_mixture
-from qa_utils.network import make_top, prefix_fingerprints
+from qa_utils.data.examples import Example
+from qa_utils.errors import UserError
+from qa_utils.model.batches import Batch
+from qa_utils.model.checkpoints import load_checkpoint
+from qa_utils.model.demonstrations import MOST_PER_TOKEN, Demonstration, Retriever, make_pool
+from qa_utils.model.encoder import make_top, prefix_fingerprints
+from qa_utils.model.prompts import Prompt, PromptWindower, label_words
+from qa_utils.model.readouts import POINTER_SCALE, Readout
 from qa_utils.options import AnswerOptions, WindowOptions
-from qa_utils.packing import Batch
-from qa_utils.prompts import Prompt, PromptWindower, label_words
-from qa_utils.readouts import POINTER_SCALE, Readout
+from qa_utils.predict.loading import load_mixture
+from qa_utils.run_dir import RunModels
 
 CPU = torch.device("cpu")
 TEMPLATE = "is [MASK] the [MASK] ."
@@ -44,7 +45,7 @@ def prompted(model, **prompt):
 
 def load(**experts):
     paths = {name: str(path) for name, path in experts.items()}
-    return load_mixture(paths, None, CPU, AnswerOptions(routing="uniform", mixed_precision="no"), WindowOptions())
+    return load_mixture(RunModels(paths), CPU, AnswerOptions(routing="uniform", mixed_precision="no"), WindowOptions())
 
 
 @pytest.fixture(scope="module")

@@ -20,12 +20,12 @@ import report
 import run_moe
 import train_gate
 import train_qa
-from qa_utils import load
-from qa_utils.examples import Example
-from qa_utils.mixture import expert_logits
-from qa_utils.mrqa import IN_DOMAIN
+from qa_utils import UserError, load
+from qa_utils.data.examples import Example
+from qa_utils.data.mrqa import IN_DOMAIN
 from qa_utils.options import TrainingOptions
-from qa_utils.training import rate_factor
+from qa_utils.predict.mixture import expert_logits
+from qa_utils.train.loop import rate_factor
 
 QUESTION, CONTEXT = "what colour is the plum ?", "ripe pear . green sweet juice ."
 
@@ -101,7 +101,7 @@ def test_top1_and_threshold_give_the_chosen_models_own_answers(tmp_path, tiny_ru
 def test_blends_decode_the_weighted_average_of_logits(tiny_run, routing):
     model = load(tiny_run, routing=routing, mixed_precision="no", max_answer_length=1)
     (question,) = model.mixture.gate.windower([Example("0", QUESTION, CONTEXT)])
-    weights = {f"experts/{name}": p for name, p in model.mixture.gate.verdicts([question])[0].probabilities.items()}
+    weights = {f"experts/{name}": p for name, p in model.mixture.gate.predict([question])[0].probabilities.items()}
     if routing == "uniform":
         weights = dict.fromkeys([*weights, "generalist"], 0.25)
     blended = sum(weight * stock_logits(tiny_run / part) for part, weight in weights.items())
@@ -239,7 +239,7 @@ def test_adding_a_domain_trains_only_its_expert_and_the_gate(tmp_path, tiny_run,
     unsure = answers(tmp_path, run_dir=run, data_dir=data, threshold=1)
     assert {row["expert"] for row in unsure if row["nearest_domain"] == "digits"} == {"digits"}
     assert {row["expert"] for row in unsure if row["nearest_domain"] != "digits"} == {"generalist"}
-    with pytest.raises(SystemExit, match="starting weights was"):
+    with pytest.raises(UserError, match="starting weights was"):
         call(
             adapt, data_dir=data, run_dir=run, model_name_or_path=make_model(tmp_path / "m", seed=1), learning_rate=1e-2
         )
@@ -256,21 +256,6 @@ def test_other_encoders_adapt_from_spreadsheets_without_a_dev_file(tmp_path, fam
     results = read_json(tmp_path / "run/results/all_results.json")
     assert results["questions"] == 16
     assert min(results["f1"], results["gate"]["accuracy"]) > 70
-
-
-def test_a_run_of_format_1_answers_and_counts_as_finished(tmp_path, tiny_run, tiny_model, tiny_data):
-    run = shutil.copytree(tiny_run, tmp_path / "run")
-    for path in run.rglob("config.json"):
-        config, record = read_json(path), read_json(path.with_name("run.json"))
-        del config["qa_settings"]["answer_lengths"], record["keep_last_epoch"]
-        config["qa_settings"]["format_version"] = record["format_version"] = 1
-        path.write_text(json.dumps(config))
-        path.with_name("run.json").write_text(json.dumps(record))
-    before = {path: path.read_bytes() for path in run.rglob("config.json")}
-    call(adapt, data_dir=tiny_data, run_dir=run, model_name_or_path=tiny_model, learning_rate=1e-2)
-    assert before == {path: path.read_bytes() for path in run.rglob("config.json")}
-    without_prior = answers(tmp_path, run_dir=tiny_run, data_dir=tiny_data, length_prior=0)
-    assert read_jsonl(run / "results/answers.jsonl") == without_prior
 
 
 def test_memory_does_not_grow_with_the_shapes_of_packs(tiny_model):
@@ -299,3 +284,42 @@ def test_help_imports_nothing_heavy(script):
     done = subprocess.run([sys.executable, "-X", "importtime", REPO / script, "--help"], capture_output=True, text=True)
     assert "usage" in done.stdout
     assert not {"torch", "transformers", "datasets"} & set(done.stderr.split())
+
+
+def test_a_folders_name_does_not_choose_the_recipe(tmp_path, tiny_model, tiny_data):
+    for name in ("base", "mine"):
+        call(train_qa, data_dir=tiny_data, domain="fruit", model_name_or_path=tiny_model, output_dir=tmp_path / name)
+    assert read_json(tmp_path / "base/run.json") == read_json(tmp_path / "mine/run.json")
+
+
+@pytest.mark.parametrize(("frozen", "trained"), [(0, {"embeddings", "0", "1", "2"}), (1, {"1", "2"}), (3, set())])
+def test_freeze_layers(tmp_path, tiny_model, tiny_data, frozen, trained):
+    job = {"data_dir": tiny_data, "model_name_or_path": tiny_model, "num_train_epochs": 1, "max_train_samples": 4}
+    call(train_qa, **job, freeze_layers=frozen, output_dir=tmp_path)
+    assert changed_layers(tiny_model, tmp_path) == {*trained, "head"}
+
+
+def test_a_run_folder_does_not_hide_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner/run1/generalist").mkdir(parents=True)
+    with pytest.raises(UserError, match="the Hub did not provide it"):  # the tests are offline
+        load("owner/model")
+
+
+def test_the_sample_never_replaces_the_users_data(tmp_path, tiny_data):
+    with pytest.raises(UserError, match="--sample brings its own data"):
+        call(adapt, sample=True, data_dir=tiny_data, run_dir=tmp_path)
+
+
+def test_a_finished_gate_encodes_nothing(tmp_path, tiny_model, tiny_data, monkeypatch, capsys):
+    job = {"data_dir": tiny_data, "model_name_or_path": tiny_model, "output_dir": tmp_path}
+    call(train_gate, **job)
+    monkeypatch.delattr("qa_utils.train.gate_tasks.window_rows")
+    call(train_gate, **job)
+    assert "already trained" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", [{"epochs": 3}, {"routing": "best"}, {"learning_rate": -1}])
+def test_the_python_call_names_a_bad_option(option):
+    with pytest.raises(UserError, match=next(iter(option))):
+        adapt.adapt(sample=True, **option)

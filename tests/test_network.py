@@ -8,13 +8,13 @@ from conftest import make_model, make_records
 from transformers import AutoModelForQuestionAnswering
 
 import qa_utils
-from qa_utils import packing
-from qa_utils.checkpoints import load_checkpoint
-from qa_utils.examples import Example
-from qa_utils.network import Network, SpanHead, for_inference, is_packable, layers_of, make_top, make_trunk
+import qa_utils.model.attention
+from qa_utils.data.examples import Example
+from qa_utils.model.attention import byte_dropout
+from qa_utils.model.batches import Batch
+from qa_utils.model.checkpoints import load_checkpoint
+from qa_utils.model.encoder import Network, SpanHead, for_inference, is_packable, layers_of, make_top, make_trunk
 from qa_utils.options import WindowOptions
-from qa_utils.packing import Batch, byte_dropout
-from qa_utils.windows import Windower
 
 CPU = torch.device("cpu")
 FAST = ["distilbert", "bert", "roberta", "xlm-roberta", "modernbert"]
@@ -23,7 +23,7 @@ FAST = ["distilbert", "bert", "roberta", "xlm-roberta", "modernbert"]
 def load(folder):
     checkpoint = load_checkpoint(folder, WindowOptions())
     examples = [Example(r["id"], r["question"], r["context"]) for r in make_records("fruit", 6, 0)]
-    windower = Windower(checkpoint.tokenizer, checkpoint.settings)
+    windower = checkpoint.windower()
     return checkpoint.model, lambda: [window for question in windower(examples) for window in question.windows]
 
 
@@ -43,7 +43,9 @@ def plain_logits(model, windows):
 @pytest.mark.parametrize("family", [*FAST, "electra"])
 def test_outputs_and_gradients_equal_plain_transformers(tmp_path, monkeypatch, family, depth, attention):
     monkeypatch.setenv("QA_ADAPT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(packing, "attend_one_by_one", getattr(packing, attention))  # the GPU's way, on the CPU
+    monkeypatch.setattr(
+        "qa_utils.model.attention.attend_one_by_one", getattr(qa_utils.model.attention, attention)
+    )  # the GPU's way, on the CPU
     folder = make_model(tmp_path / "model", family)
     plain = AutoModelForQuestionAnswering.from_pretrained(folder)
     model, windows = load(folder)

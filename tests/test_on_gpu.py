@@ -14,12 +14,13 @@ import adapt
 import run_moe
 import train_qa
 from qa_utils import load as load_answerer
-from qa_utils import training
-from qa_utils.losses import question_loss
-from qa_utils.network import Network, SpanHead, make_top, make_trunk
-from qa_utils.packing import Batch
+from qa_utils.data.splits import DataOptions, load_split
+from qa_utils.errors import TrainingStopped
+from qa_utils.model.batches import Batch
+from qa_utils.model.encoder import Network, SpanHead, make_top, make_trunk
 from qa_utils.runtime import DTYPES
-from qa_utils.splits import DataOptions, load_split
+from qa_utils.train import loop
+from qa_utils.train.losses import question_loss
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 GPU = torch.device("cuda")
@@ -99,9 +100,9 @@ def test_a_stopped_run_resumes_with_the_losses_of_an_unbroken_one(tmp_path, monk
     start = make_model(tmp_path / "start", dropout=0.1)
     job = {"data_dir": tiny_data, "model_name_or_path": start, "mixed_precision": precision, "learning_rate": 1e-3}
     call(train_qa, **job, output_dir=tmp_path / "unbroken")
-    monkeypatch.setattr(training, "_step", training._step)  # so that the next line is undone
-    before_call(training, "_step", 12, lambda: signal.raise_signal(signal.SIGUSR1))
-    with pytest.raises(SystemExit, match=str(training.EXIT_STOPPED)):
+    monkeypatch.setattr(loop, "_step", loop._step)  # so that the next line is undone
+    before_call(loop, "_step", 12, lambda: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(TrainingStopped):
         call(train_qa, **job, output_dir=tmp_path / "resumed")
     call(train_qa, **job, output_dir=tmp_path / "resumed")
     unbroken, resumed = (read_json(tmp_path / name / "history.json")["losses"] for name in ("unbroken", "resumed"))

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import prepare_data
-from qa_utils import mrqa
-from qa_utils.cli import UserError
-from qa_utils.reading import read_examples
-from qa_utils.splits import DataOptions, job_domains, list_domains, load_split, load_splits
+from qa_utils.data import mrqa
+from qa_utils.data.reader import read_examples
+from qa_utils.data.splits import DataOptions, job_domains, list_domains, load_split, load_splits
+from qa_utils.errors import UserError
 
 DUORC = "dev/DuoRC.ParaphraseRC.jsonl.gz"
 RACE = "dev/RACE.jsonl.gz"

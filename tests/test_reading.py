@@ -11,9 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from qa_utils.cli import UserError
-from qa_utils.examples import Example
-from qa_utils.reading import MAX_CONTEXT_CHARACTERS, ReadOptions, read_examples
+from qa_utils.data.examples import Example
+from qa_utils.data.reader import MAX_CONTEXT_CHARACTERS, ReadOptions, read_examples
+from qa_utils.errors import UserError
 
 CONTEXT = 'The café opened in 1956; its owner, Zoë, sells "rye" bread.\nIt seats 40.'
 QUESTIONS = [("a", "When did it open?", "1956", 19), ("b", "Who owns it?", "Zoë", 36)]

@@ -12,11 +12,14 @@ from markdown_it import MarkdownIt
 
 import report
 import run_moe
-from qa_utils import UserError, results
-from qa_utils.examples import Example
+from qa_utils import UserError
+from qa_utils.data.examples import Example
 from qa_utils.files import write_json
-from qa_utils.mixture import Answer
-from qa_utils.scoring import score_routes
+from qa_utils.metrics import score_routes
+from qa_utils.predict.grading import grade
+from qa_utils.predict.mixture import Answer
+from qa_utils.predict.outputs import write_outputs
+from qa_utils.report import results
 
 CONTEXT = "The old mill stood by the river Tay until 1905. A new bridge came later, and the mill was lost."
 BENCHMARK = ("duorc", "race", "relation_extraction")
@@ -43,7 +46,7 @@ def scores(f1=50.0, domains=BENCHMARK, gate=False):
 
 def write_result(folder, pairs=None, **kwargs):
     examples, answers = zip(*pairs or [pair("Tay", "Tay")], strict=True)
-    run_moe.write_outputs(folder, answers, run_moe.grade(examples, answers), scores(**kwargs))
+    write_outputs(folder, answers, grade(examples, answers), scores(**kwargs))
     return folder
 
 
@@ -127,7 +130,7 @@ def test_blended_table_sums_the_times_of_each_rows_models(tmp_path):
 def test_other_results_get_a_plain_table(tmp_path):
     write_result(tmp_path / "mine/results/dev/baseline", domains=("leases", "tickets"))  # not the benchmark's
     example, answer = pair("Tay", None)
-    run_moe.write_outputs(tmp_path / "unlabelled", [answer], run_moe.grade([example], [answer]), None)
+    write_outputs(tmp_path / "unlabelled", [answer], grade([example], [answer]), None)
     text, page = make(tmp_path / "mine", tmp_path / "unlabelled")
     assert "| results/dev/baseline | tickets | 2 | 11.00 | 50.00 |\n| results/dev/baseline | all | 4 | 40.00 |" in text
     assert "| unlabelled | no gold answers | – | – | – |" in text
@@ -174,7 +177,7 @@ def test_passages_mark_exactly_the_two_spans(ends):
     context = "".join(chr(0x4E00 + at) for at in range(601))
     answer, gold = (context[min(two) : min(max(two), min(two) + 200) + 1] for two in (ends[:2], ends[2:]))
     example, given_answer = pair(answer, gold, context)
-    for mistake in run_moe.mistakes(run_moe.grade([example], [given_answer])):
+    for mistake in run_moe.mistakes(grade([example], [given_answer])):
         passages = results.passages(mistake)
         assert all("".join(text for _, text in passage) in context for passage in passages)
         for name, span in {"predicted": answer, "gold": gold}.items():

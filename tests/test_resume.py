@@ -23,9 +23,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tqdm import tqdm
 
 import train_qa
-from qa_utils import span_task, training
-from qa_utils.cli import UserError
-from qa_utils.resume import RunFolder
+from qa_utils.errors import UserError
+from qa_utils.train import loop, span_task
+from qa_utils.train.resume import TrainerOutput
 
 KILLS = int(os.environ.get("QA_ADAPT_KILLS", 4))
 FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
@@ -65,7 +65,7 @@ def train(job, output_dir, world=1, fault=None, victim=0, **changes):
     """Train in real processes, forked from one that has the imports. Returns their exit codes and the main's log."""
     context = multiprocessing.get_context("forkserver")
     models = "transformers.models.distilbert.modeling_distilbert", "transformers.models.bert.tokenization_bert"
-    context.set_forkserver_preload(["qa_utils.span_task", "torch._dynamo", "pytest", "hypothesis", *models])
+    context.set_forkserver_preload(["qa_utils.train.span_task", "torch._dynamo", "pytest", "hypothesis", *models])
     argv = flags(**job | {"output_dir": output_dir, "mixed_precision": "no"} | changes)
     with tempfile.TemporaryDirectory() as scratch:
         plans = [(argv, rank, world, Path(scratch), fault if rank == victim else None) for rank in range(world)]
@@ -152,16 +152,16 @@ def signal_before(owner, name, number, signal_number):
 
 
 def signal_in_save():
-    before_call(RunFolder, "_flush", 2, partial(signal.raise_signal, signal.SIGTERM))
+    before_call(TrainerOutput, "_flush", 2, partial(signal.raise_signal, signal.SIGTERM))
 
 
 @pytest.mark.parametrize(
     ("fault", "code", "saved"),
     [
-        (partial(signal_before, training.__name__, "_step", 5, signal.SIGTERM), 75, [5]),
-        (partial(signal_before, training.__name__, "_step", 9, signal.SIGUSR1), 75, [9]),
+        (partial(signal_before, loop.__name__, "_step", 5, signal.SIGTERM), 75, [5]),
+        (partial(signal_before, loop.__name__, "_step", 9, signal.SIGUSR1), 75, [9]),
         (signal_in_save, 75, [3]),
-        (partial(signal_before, training.__name__, "_prepare", 1, signal.SIGUSR1), -signal.SIGUSR1, []),
+        (partial(signal_before, loop.__name__, "_prepare", 1, signal.SIGUSR1), -signal.SIGUSR1, []),
         (partial(signal_before, span_task.__name__, "map_in_parallel", 1, signal.SIGTERM), -signal.SIGTERM, [3]),
     ],
     ids=["in a step", "in the last step", "in a save", "before the loop", "in an evaluation"],
@@ -174,8 +174,8 @@ def test_a_signal_loses_no_step_and_leaves_one_checkpoint(job, unbroken, tmp_pat
 
 
 def save_by_time(seconds):
-    training.SECONDS_BETWEEN_SAVES = seconds
-    signal_before(training.__name__, "_step", 6, signal.SIGKILL)
+    loop.SECONDS_BETWEEN_SAVES = seconds
+    signal_before(loop.__name__, "_step", 6, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("seconds", "world", "saved"), [(-1, 1, [5]), (-1, 2, [5]), (1000, 1, [])])
@@ -188,7 +188,7 @@ def test_by_default_the_clock_decides_when_to_save(job, unbroken, tmp_path, seco
 
 
 def fill_disk():
-    before_call(training, "_step", 5, partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000)))
+    before_call(loop, "_step", 5, partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000)))
 
 
 def spoil_loss():
@@ -197,14 +197,14 @@ def spoil_loss():
             lambda module, _, output: output * torch.nan if hasattr(module, "steps") else None
         )
 
-    before_call(training, "_step", 5, spoil)
+    before_call(loop, "_step", 5, spoil)
 
 
 def raise_user_error():
     def fail():
         raise UserError("only here")
 
-    before_call(training, "_step", 5, fail)
+    before_call(loop, "_step", 5, fail)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_fault_ends_every_process_and_spares_the_checkpoint(job, unbroken, tmp
 @pytest.fixture(scope="module")
 def stopped_run(tmp_path_factory, job):
     folder = tmp_path_factory.mktemp("stopped")
-    train(job, folder, fault=partial(signal_before, training.__name__, "_step", 5, signal.SIGTERM))
+    train(job, folder, fault=partial(signal_before, loop.__name__, "_step", 5, signal.SIGTERM))
     return folder
 
 
@@ -278,8 +278,8 @@ def test_other_files_are_never_replaced_unasked(job, tmp_path, name):
 
 def test_a_second_job_is_refused_while_the_first_writes(job, tmp_path, monkeypatch):
     second = []
-    monkeypatch.setattr(training, "_step", training._step)  # to be restored
-    before_call(training, "_step", 5, lambda: second.extend(train(job, tmp_path, 2, overwrite_output_dir=True, seed=1)))
+    monkeypatch.setattr(loop, "_step", loop._step)  # to be restored
+    before_call(loop, "_step", 5, lambda: second.extend(train(job, tmp_path, 2, overwrite_output_dir=True, seed=1)))
     call(train_qa, **job, output_dir=tmp_path)
     assert second[0] == [1, 1] and "another job is writing" in second[1]
     assert read_json(tmp_path / "run.json")["seed"] == 0
@@ -300,7 +300,7 @@ def test_an_fp16_overflow_costs_no_update(job, tmp_path, monkeypatch):
 
 
 def test_tensorboard_gets_each_step_once_across_a_stop(job, tmp_path):
-    stop = partial(signal_before, training.__name__, "_step", 5, signal.SIGTERM)
+    stop = partial(signal_before, loop.__name__, "_step", 5, signal.SIGTERM)
     assert train(job, tmp_path, 2, stop, report_to="tensorboard")[0] == [75, 75]
     assert train(job, tmp_path, 2, report_to="tensorboard")[0] == [0, 0]
     events, history = EventAccumulator(str(tmp_path / "logs")).Reload(), read_json(tmp_path / "history.json")

@@ -11,7 +11,7 @@ from conftest import DOMAINS, REPO, call, flags, make_data, read_json
 from launching import PATIENCE, environment, private_network, running
 
 import train_qa
-from qa_utils.mrqa import FEW_SHOT, IN_DOMAIN
+from qa_utils.data.mrqa import FEW_SHOT, IN_DOMAIN
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])),
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 INTERRUPTED_TRAINER = """
 import os, signal, sys, time
 from launching import before_call, run_script
-from qa_utils import training
+from qa_utils.train import loop
 
 def await_signal():
     received, handler = [], signal.getsignal(signal.SIGTERM)
@@ -33,7 +33,7 @@ def await_signal():
     time.sleep(3)
 
 if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
-    before_call(training, "_step", 2, await_signal)
+    before_call(loop, "_step", 2, await_signal)
 run_script("train_qa", sys.argv[1:])
 """
 SHORT_CHAIN = """

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qa_utils.cli import UserError, parse
-from qa_utils.examples import Example
-from qa_utils.splits import DataOptions, hold_out, job_domains, list_domains, load_split, load_splits, split_files
+from qa_utils.cli import parse
+from qa_utils.data.examples import Example
+from qa_utils.data.splits import DataOptions, hold_out, job_domains, list_domains, load_split, load_splits, split_files
+from qa_utils.errors import UserError
 
 DATA = Path("data")
 

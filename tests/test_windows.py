@@ -9,20 +9,19 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer
 from transformers import RobertaTokenizer
 
-from qa_utils.checkpoints import Settings
-from qa_utils.cli import UserError
-from qa_utils.examples import Example
-from qa_utils.labels import occurrences, training_windows
+from qa_utils.data.examples import Example
+from qa_utils.data.labels import occurrences, training_windows
+from qa_utils.data.windows import Windower
+from qa_utils.errors import UserError
 from qa_utils.runtime import start_processes
-from qa_utils.training_set import TrainingSet
-from qa_utils.windows import Windower
+from qa_utils.train.dataset import TrainingSet
 
 TOKENIZER = make_tokenizer()
 words = st.lists(st.sampled_from(["red", "apple", "Pear", "xyz", "café", "42", ".", "漢"]), min_size=1, max_size=80)
 
 
 def make_windower(length=24, stride=6, tokenizer=TOKENIZER):
-    return Windower(tokenizer, Settings(max_seq_length=length, doc_stride=stride))
+    return Windower(tokenizer, length, stride)
 
 
 @given(words, st.integers(20, 40), st.integers(0, 10))

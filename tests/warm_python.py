@@ -11,13 +11,14 @@ import sys
 
 PRELOADED = """
 import accelerate, datasets, nlpaug.augmenter.word, torch._dynamo, textblob.en
-import qa_utils.gate_tasks, qa_utils.loading, qa_utils.span_task, qa_utils.splits, qa_utils.squad_metric
+import qa_utils.train.gate_tasks, qa_utils.predict.loading, qa_utils.train.span_task
+import qa_utils.data.splits
 from transformers import AutoModelForQuestionAnswering, BertTokenizer, DistilBertModel, PreTrainedTokenizerBase
-from qa_utils import rewriting
+from qa_utils import augmentation
 
 # Untrained translators return noise, which the filter would drop.
-rewriting.load_translator = lambda *_: lambda batch: [text.replace("long", "winding") for text in batch]
-rewriting.load_judge = lambda *_: lambda _, trips: [0.8] * len(trips)
+augmentation.load_translator = lambda *_: lambda batch: [text.replace("long", "winding") for text in batch]
+augmentation.load_judge = lambda *_: lambda _, trips: [0.8] * len(trips)
 """
 
 

@@ -1,0 +1,1 @@
+"""From files to windows: formats, the reader, splits and tokenized windows."""

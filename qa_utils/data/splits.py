@@ -1,0 +1,295 @@
+"""Which files a job reads, and which of their questions are train, dev and test."""
+
+import os
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from qa_utils.cli import log
+from qa_utils.data.examples import COPY_MARK, Example
+from qa_utils.data.hub_names import parse_hub_name
+from qa_utils.data.mrqa import BENCHMARK, FEW_SHOT, IN_DOMAIN, sample, write_split
+from qa_utils.data.reader import ReadOptions, read_examples
+from qa_utils.data.text import canonical, context_key
+from qa_utils.errors import UserError
+
+DEFAULT_DATA_DIR = Path("data")
+FOLDERS = {"train": ("train",), "dev": ("dev", "val", "validation"), "test": ("test",)}
+FOLDER_PREFIXES = ("", "indomain_", "oodomain_")
+NOT_DATA = (".*", "~$*", "*~", "*.lock", "*.pt", "Thumbs.db", "desktop.ini")  # the course's code caches in *.pt
+LOCK_FILE = ".prepare.lock"
+HELD_OUT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    data_dir: Path = DEFAULT_DATA_DIR
+    """A folder of SPLIT/DOMAIN.EXT files, where SPLIT is train, dev or test."""
+    domain: tuple[str, ...] = ()
+    """Domains of --data_dir; unset, all but the in-domain sets. With --train_file, one name for all the files."""
+    train_file: tuple[str, ...] = ()
+    """Files to train on instead of --data_dir. Each is a domain, named after the file."""
+    validation_file: tuple[str, ...] = ()
+    """Dev files. A domain without one has a fifth of its questions held out, by context."""
+    max_train_samples: int | None = None
+    """Use at most this many training questions of each domain: the same ones under every seed."""
+    max_eval_samples: int | None = None
+    """Use at most this many dev or test questions of each domain: the same ones under every seed."""
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+
+def list_domains(data_dir: Path, split: str = "train") -> list[str]:
+    return list(find_files(data_dir, split))
+
+
+def split_files(data_dir: Path, split: str, domains: Sequence[str] = ()) -> dict[str, Path]:
+    """The file of each domain in `split`, or of all that have one. Missing benchmark domains are fetched."""
+    files = find_files(data_dir, split)
+    # A domain with a train file may be the user's own under a benchmark's name, so nothing is added to it unasked.
+    present = {*files, *list_domains(data_dir)}
+    known = present.union(*(list_domains(data_dir, other) for other in FOLDERS))
+    for domain in domains:
+        if domain not in known and domain not in BENCHMARK:
+            raise UserError(
+                f"unknown domain {domain!r}: {data_dir} has {', '.join(sorted(known)) or 'none'}, "
+                f"and the benchmark has {', '.join(BENCHMARK)}"
+            )
+    if missing := [domain for domain in domains if domain not in present and split in BENCHMARK.get(domain, {})]:
+        log(f"{data_dir} lacks {', '.join(missing)}: fetching the benchmark's data")
+        try:
+            prepare_domains(data_dir, missing)
+        except (UserError, OSError) as error:
+            raise UserError(f"{error}. To get the data, run: {prepare_command(data_dir, missing)}") from error
+    files = find_files(data_dir, split)
+    for domain in domains:
+        if domain not in files:
+            hint = f"; for the benchmark's, run: {prepare_command(data_dir, [domain])}"
+            raise UserError(f"{data_dir} has no {split} file for {domain}{hint * (split in BENCHMARK.get(domain, {}))}")
+    return {domain: files[domain] for domain in domains or files}
+
+
+def job_domains(options: DataOptions) -> list[str]:
+    """The names of the domains that the job reads. Reads and fetches no data."""
+    if options.train_file and len(options.domain) > 1:
+        raise UserError("--train_file takes one --domain, as a name for all its files, or none")
+    if names := options.domain or [domain_of(file) for file in options.train_file]:
+        if not options.domain and len(set(names)) < len(set(options.train_file)):
+            raise UserError(
+                "files of one name would be one domain: rename each --train_file after its domain, "
+                "or pool them with --domain NAME"
+            )
+        for name in names:
+            if not name or name.startswith(".") or Path(name).name != name:
+                raise UserError(
+                    f"{name!r} cannot name a domain, because it cannot name a visible folder; change --domain"
+                )
+        return list(dict.fromkeys(names))
+    data_dir = options.data_dir
+    # Otherwise one process of a job could list the folder while another is moving fetched files into it.
+    with lock(data_dir) if os.access(data_dir / LOCK_FILE, os.W_OK) else nullcontext():
+        found = list_domains(data_dir) or list_domains(data_dir, "dev") or list_domains(data_dir, "test")
+        if not found and data_dir == DEFAULT_DATA_DIR and not any(map(is_data, data_dir.glob("*"))):
+            return list(FEW_SHOT)
+    if not found:
+        cause = "holds no files such as train/DOMAIN.jsonl" if data_dir.is_dir() else "no such folder"
+        raise UserError(f"--data_dir {data_dir}: {cause}")
+    return [domain for domain in found if domain not in IN_DOMAIN] or found
+
+
+def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Example]]]:
+    """Yield the train and dev questions of one domain at a time."""
+    train_files = job_files(options, "train")
+    dev_files = job_files(options, "dev")
+    seen: dict[str, tuple[set[int], set[int]]] = {"context": (set(), set()), "question": (set(), set())}
+    for done, (domain, files) in enumerate(train_files.items(), start=1):
+        train = read_domain(options, domain, files, training=True)
+        if dev_files[domain]:
+            dev = read_domain(options, domain, dev_files[domain], training=False)
+        else:
+            train, dev = hold_out(train)
+        if unlabelled := next((example for example in dev if example.answers is None), None):
+            raise UserError(f"{unlabelled.where}: has no answer, and dev questions need one")
+        train, dev = subset(train, options.max_train_samples), subset(dev, options.max_eval_samples)
+        for text, (in_train, in_dev) in seen.items():
+            in_train.update(hash(canonical(getattr(example, text))) for example in train)
+            in_dev.update(hash(canonical(getattr(example, text))) for example in dev)
+        if done == len(train_files):  # not after the loop, which a caller need not run to its end
+            contexts, questions = (len(in_train & in_dev) for in_train, in_dev in seen.values())
+            if contexts or questions:
+                log(f"warning: train and dev share {contexts} context(s) and {questions} question text(s)")
+        yield train, dev
+
+
+def load_split(options: DataOptions, split: str) -> list[Example]:
+    """The train, dev or test questions of all the job's domains, for prediction."""
+    limit = options.max_train_samples if split == "train" else options.max_eval_samples
+    dev_files = {} if split == "test" else job_files(options, "dev")
+    domains = {}
+    for domain, files in job_files(options, split).items():
+        if split != "test" and not dev_files[domain]:
+            whole = read_domain(options, domain, job_files(options, "train", [domain])[domain], training=True)
+            train, dev = hold_out(whole)
+            examples = train if split == "train" else dev
+        else:
+            examples = read_domain(options, domain, files, training=split == "train")
+        domains[domain] = subset(examples, limit)
+    return pool(domains)
+
+
+def job_files(options: DataOptions, split: str, only: Sequence[str] = ()) -> dict[str, list[str]]:
+    """The files in `split` of each of the job's domains, or `only` of some. In dev a domain may have none."""
+    if options.train_file and split == "test":
+        raise UserError("a test split comes from --data_dir, not from --train_file")
+    named = {"train": options.train_file, "dev": options.validation_file, "test": ()}[split]
+    files = assign_files(named, job_domains(options))
+    if options.train_file:
+        return files
+    wanted = [domain for domain in only or files if not files[domain]]
+    if split == "dev":
+        held_out = set(list_domains(options.data_dir)) - set(list_domains(options.data_dir, "dev"))
+        wanted = [domain for domain in wanted if domain not in held_out]
+    if wanted:
+        files |= {domain: [str(path)] for domain, path in split_files(options.data_dir, split, wanted).items()}
+    return files
+
+
+def assign_files(files: Sequence[str], domains: Sequence[str]) -> dict[str, list[str]]:
+    assigned: dict[str, list[str]] = {domain: [] for domain in domains}
+    for file in dict.fromkeys(files):
+        domain = domains[0] if len(domains) == 1 else domain_of(file)
+        if domain not in assigned:
+            raise UserError(
+                f"{file}: cannot tell which of {', '.join(domains)} it belongs to; name it after one, "
+                "or make the --train_file files one domain with --domain NAME"
+            )
+        assigned[domain].append(file)
+    return assigned
+
+
+def read_domain(options: DataOptions, domain: str, files: Sequence[str], *, training: bool) -> list[Example]:
+    examples = pool({file: read_examples(file, options.reading, domain=domain, training=training) for file in files})
+    if len({example.domain for example in examples}) > 1:
+        log(f"{', '.join(files)}: all read as {domain}; to keep its domains apart, give each a file of its own")
+    return [example if example.domain == domain else replace(example, domain=domain) for example in examples]
+
+
+def pool(groups: dict[str, list[Example]]) -> list[Example]:
+    """Join files or domains. Each may number its questions from 1, but answers are filed by id."""
+    pooled = [example for examples in groups.values() for example in examples]
+    if len(groups) == 1 or len({example.id for example in pooled}) == len(pooled):
+        return pooled
+    log(f"{', '.join(groups)} use the same ids, so each id is prefixed with its origin")
+    return [replace(example, id=f"{name}/{example.id}") for name, examples in groups.items() for example in examples]
+
+
+def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Split into train and dev by context. The choice depends on the texts alone, not on their order or the seed.
+
+    Dev holds no augmented copy, and train no copy of a dev question.
+    """
+    originals = {example.id: example for example in examples if COPY_MARK not in example.id}
+    if orphan := next((e for e in examples if e.id.partition(COPY_MARK)[0] not in originals), None):
+        raise UserError(f"{orphan.where}: augmented copies need their originals or a dev file, or dev would leak")
+    contexts = dict(zip(originals, context_keys(originals.values()), strict=True))
+    sizes = Counter(contexts.values())
+    if len(sizes) < 2:
+        raise UserError(
+            f"{examples[0].source}: all questions are about one context, so none can be held out for dev; "
+            "add questions about another, or give a dev file"
+        )
+    held, wanted = set(), HELD_OUT_SHARE * len(originals)
+    for context in sorted(sizes):
+        if sizes[context] < 2 * wanted:  # taking it brings dev closer to its share
+            held.add(context)
+            wanted -= sizes[context]
+    held = held or {min(sorted(sizes), key=sizes.__getitem__)}
+    train = [e for e in examples if contexts[e.id.partition(COPY_MARK)[0]] not in held]
+    dev = [example for example in originals.values() if contexts[example.id] in held]
+    log(f"{examples[0].domain} has no dev file: {len(dev):,} of its {len(originals):,} questions are held out")
+    return train, dev
+
+
+def subset(examples: list[Example], limit: int | None) -> list[Example]:
+    """At most `limit` questions, spread over the file, in its order. A larger limit keeps those of a smaller one."""
+    if limit is not None and limit < 1:
+        raise UserError("--max_train_samples and --max_eval_samples must be at least 1")
+    if limit is None or limit >= len(examples):
+        return examples
+    return [examples[position] for position in sorted(sample(range(len(examples)), limit))]
+
+
+def context_keys(examples: Iterable[Example]) -> list[str]:
+    """A key for each example, equal where the contexts differ only in case or spacing."""
+    key = cache(context_key)
+    return [key(example.context) for example in examples]
+
+
+def find_files(data_dir: Path, split: str) -> dict[str, Path]:
+    folders = [data_dir / (prefix + name) for prefix in FOLDER_PREFIXES for name in FOLDERS[split]]
+    files: dict[str, Path] = {}
+    for path in sorted(path for folder in folders for path in folder.glob("*") if is_data(path) and not path.is_dir()):
+        if (first := files.setdefault(domain_of(path), path)) != path:
+            raise UserError(f"{first} and {path} are both the {split} file of {domain_of(path)}; keep one")
+    return dict(sorted(files.items()))
+
+
+def is_data(path: Path) -> bool:
+    return not any(path.match(pattern) for pattern in NOT_DATA)
+
+
+def domain_of(file: str | Path) -> str:
+    if hub_name := parse_hub_name(file):
+        return hub_name.domain
+    return Path(Path(file).name.removesuffix(".gz")).stem
+
+
+def held_out_split(path: Path) -> str | None:
+    """The dev or test split that a file is named after, or in whose folder it lies."""
+    if hub_name := parse_hub_name(path):
+        names = [hub_name.split.partition("[")[0]]
+    else:
+        folders = path.absolute().parent.name, path.resolve().parent.name
+        names = [domain_of(path), *(folder.removeprefix(prefix) for folder in folders for prefix in FOLDER_PREFIXES)]
+    return next((name for name in names if name.lower() in FOLDERS["dev"] + FOLDERS["test"]), None)
+
+
+def prepare_domains(
+    data_dir: Path, domains: Sequence[str], source: str | None = None, skip_md5: bool = False
+) -> list[str]:
+    """Write the benchmark splits that have no file yet, all or none, and return a line about each split."""
+    lines, moves = [], {}
+    data_dir.mkdir(parents=True, exist_ok=True)
+    with lock(data_dir), TemporaryDirectory(prefix=".prepare-", dir=data_dir) as staging:
+        for domain in dict.fromkeys(domains):
+            for split in BENCHMARK[domain]:
+                target = find_files(data_dir, split).get(domain, data_dir / split / f"{domain}.jsonl.gz")
+                staged = Path(staging, f"{domain}.{split}")
+                if os.path.lexists(target):
+                    lines.append(f"{target}: already there, left as it is")
+                elif questions := write_split(domain, split, staged, source, skip_md5):
+                    lines.append(f"{target}: {questions:,} questions")
+                    moves[staged] = target
+                else:
+                    lines.append(f"{target}: not written, because the source lacks some or all of this split")
+        # Train comes last, so whoever sees a domain's train file also sees its dev file and holds nothing out.
+        for staged, target in reversed(moves.items()):
+            target.parent.mkdir(exist_ok=True)
+            staged.replace(target)
+    return lines
+
+
+def prepare_command(data_dir: Path, domains: Sequence[str]) -> str:
+    program = ["qa-prepare-data"] if shutil.which("qa-prepare-data") else ["python", "prepare_data.py"]
+    return shlex.join([*program, "--domain", *domains, "--data_dir", str(data_dir)])
+
+
+def lock(data_dir: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock
+
+    return FileLock(data_dir / LOCK_FILE)

@@ -1,0 +1,1 @@
+"""From windows to answers: loading, routing, decoding and calibration."""

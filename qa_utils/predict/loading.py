@@ -1,0 +1,118 @@
+"""Checkpoints to a mixture. Lower layers with equal weights are found here, kept once and run once."""
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from qa_utils.data.windows import Windower
+from qa_utils.errors import UserError
+from qa_utils.model.checkpoints import Checkpoint, load_checkpoint
+from qa_utils.model.encoder import (
+    Network,
+    SpanHead,
+    cast,
+    for_inference,
+    frozen_depth,
+    is_packable,
+    layers_of,
+    make_top,
+    make_trunk,
+    prefix_fingerprints,
+)
+from qa_utils.model.gate import Gate, GateHead, Pooling
+from qa_utils.model.prompts import PromptWindower
+from qa_utils.model.readouts import Readout
+from qa_utils.model.trunk import Trunk
+from qa_utils.options import AnswerOptions, WindowOptions
+from qa_utils.predict.mixture import Expert, Mixture
+from qa_utils.run_dir import RunModels
+from qa_utils.runtime import pick_dtype, tune_process
+
+GATE_KINDS = ("head", "mlp", "classifier")
+
+
+def load_mixture(
+    models: RunModels,
+    device: torch.device,
+    options: AnswerOptions,
+    windows: WindowOptions,
+    trunk_cache_gb: float = 0,
+) -> Mixture:
+    expert_paths, gate_path = models.experts, models.gate
+    dtype = pick_dtype(options.mixed_precision, device)
+    tune_process(device, dtype)
+    checkpoints: dict[str, Checkpoint] = {}
+    prefixes: dict[str, list[str]] = {}
+    known_layers: dict[str, nn.Module] = {}
+    for path in dict.fromkeys(filter(None, [*expert_paths.values(), gate_path])):
+        checkpoint = checkpoints[path] = load_checkpoint(path, windows)
+        is_gate = checkpoint.settings.kind in GATE_KINDS
+        if (is_gate and path in expert_paths.values()) or (not is_gate and path == gate_path):
+            raise UserError(f"{path} is {'a gate, not a QA model' if is_gate else 'not a gate'}")
+        if is_packable(checkpoint.model):
+            prefixes[path] = _share_layers(checkpoint, known_layers, dtype)
+
+    trunks = _shared_trunks(checkpoints, prefixes, device, dtype, trunk_cache_gb)
+    windowers: dict[str, Windower] = {}
+
+    def assemble(checkpoint: Checkpoint, head: nn.Module | None) -> tuple[Network, Windower]:
+        trunk, depth = trunks.get(checkpoint.name, (None, 0))
+        top = for_inference(make_top(checkpoint.model, head, depth, checkpoint.settings.gate_layers), device, dtype)
+        is_icl = checkpoint.settings.kind == "icl"
+        windower = PromptWindower.load(checkpoint) if is_icl else checkpoint.windower()
+        network = Network(trunk, top, device)
+        if options.torch_compile:
+            network.compile(dtype)
+        return network, windowers.setdefault(windower.key, windower)
+
+    experts = {}
+    for name, path in expert_paths.items():
+        checkpoint = checkpoints[path]
+        readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
+        experts[name] = Expert(*assemble(checkpoint, readout), checkpoint.settings)
+    if gate_path is None:
+        return Mixture(experts, None, options)
+    checkpoint = checkpoints[gate_path]
+    head = None if checkpoint.settings.kind == "classifier" else GateHead.load(checkpoint)
+    network, windower = assemble(checkpoint, Pooling() if head else None)
+    return Mixture(experts, Gate(network, head, windower, checkpoint.settings), options)
+
+
+def _share_layers(checkpoint: Checkpoint, known: dict[str, nn.Module], dtype: torch.dtype) -> list[str]:
+    """Swap the model's lower layers for equal ones that are loaded already. Returns its prefix fingerprints."""
+    encoder, layers = checkpoint.model.base_model, layers_of(checkpoint.model)
+    prefixes = prefix_fingerprints(checkpoint.model, checkpoint.settings.gate_layers)
+    loaded = {parameter for module in known.values() for parameter in module.parameters()}
+    encoder.embeddings = known.setdefault(prefixes[0], encoder.embeddings)
+    for index, prefix in enumerate(prefixes[1:]):
+        layers[index] = known.setdefault(prefix, layers[index])
+    cast(layers[: len(prefixes) - 1].parameters(), dtype)
+    # Weights are views of their mapped file, and any one of them would keep the whole file in memory.
+    parameters = set(checkpoint.model.parameters())
+    for parameter in parameters - loaded if parameters & loaded else ():
+        if parameter.dtype == torch.float32:  # a cast has copied the others
+            parameter.data = parameter.data.clone()
+    return prefixes
+
+
+def _shared_trunks(
+    checkpoints: dict[str, Checkpoint],
+    prefixes: dict[str, list[str]],
+    device: torch.device,
+    dtype: torch.dtype,
+    cache_gb: float,
+) -> dict[str, tuple[Trunk | None, int]]:
+    """Models with the same first layer get one trunk, as deep as they all agree."""
+    families = defaultdict(list)
+    for path, fingerprints in prefixes.items():
+        families[tuple(fingerprints[:2])].append(path)
+    trunks: dict[str, tuple[Trunk | None, int]] = {}
+    for paths in families.values():
+        model = checkpoints[paths[0]].model
+        # A fingerprint covers all that lies under it, so models that part never agree again.
+        depth = sum(len(set(level)) == 1 for level in zip(*(prefixes[path] for path in paths), strict=False)) - 1
+        if len(paths) == 1:  # alone, a model needs a trunk only to use the cache
+            depth = min(depth, frozen_depth(model, None, is_bare=False)) if cache_gb else 0
+        trunks |= dict.fromkeys(paths, (make_trunk(model, depth, device, dtype, cache_gb), depth))
+    return trunks

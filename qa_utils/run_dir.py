@@ -1,0 +1,58 @@
+"""The layout of a run folder: where each model lies, and which models a run holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qa_utils.errors import UserError
+
+DEFAULT_RUN = Path("runs/default")
+BASE, GENERALIST, EXPERTS, GATE, ICL, RESULTS = "base", "generalist", "experts", "gate", "icl", "results"
+IN_PROGRESS = "in_progress"  # in a model's folder: the state of an unfinished training
+
+
+@dataclass(frozen=True)
+class RunModels:
+    experts: dict[str, str]  # folders or Hub names, by domain; the generalist is among them
+    gate: str | None = None
+
+
+def expert_part(domain: str) -> str:
+    return f"{EXPERTS}/{domain}"
+
+
+def expert_folders(run_dir: Path) -> dict[str, Path]:
+    return {path.name: path for path in sorted(run_dir.glob(f"{EXPERTS}/[!.]*")) if path.is_dir()}
+
+
+def is_finished_model(folder: Path) -> bool:
+    """A trainer writes config.json last."""
+    return (folder / "config.json").is_file()
+
+
+def run_of(folder: Path, part: str) -> Path | None:
+    """The run in which `folder` takes the place of `part`, such as `experts/duorc`."""
+    names = Path(part).parts
+    return folder.parents[len(names) - 1] if folder.parts[-len(names) :] == names else None
+
+
+def run_models(run_dir: Path) -> RunModels:
+    """The models that answer for a run folder. A model's own folder counts as a run of that model alone."""
+    if not run_dir.is_dir():
+        raise UserError(f"{run_dir}: no such run folder")
+    experts = {domain: str(path) for domain, path in expert_folders(run_dir).items()}
+    for part in (GENERALIST,) if experts else (GENERALIST, ICL, BASE):
+        if (run_dir / part).is_dir():
+            experts.setdefault(GENERALIST, str(run_dir / part))
+    if not experts and is_finished_model(run_dir):
+        experts[GENERALIST] = str(run_dir)
+    if not experts:
+        raise UserError(f"{run_dir} holds no model: expected generalist, experts/NAME, icl or base in it")
+    return RunModels(experts, str(run_dir / GATE) if (run_dir / GATE).is_dir() else None)
+
+
+def find_models(named: dict[str, str], run_dir: Path | None, gate: str | None = None) -> RunModels:
+    """The named models alone or, with a run folder, in the place of its own. With neither, the default run's."""
+    if named and not run_dir:
+        return RunModels(named, gate)
+    own = run_models(run_dir or DEFAULT_RUN)
+    return RunModels(own.experts | named, gate or own.gate)

@@ -1,0 +1,118 @@
+"""Labelled training windows in memory-mapped Arrow files, cached by content and settings."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow.compute
+from accelerate import PartialState
+from datasets.arrow_writer import ArrowWriter
+from tqdm import tqdm
+
+from qa_utils.data.examples import COPY_MARK, Example
+from qa_utils.data.labels import token_spans, training_windows
+from qa_utils.data.splits import context_keys
+from qa_utils.data.windows import Window, Windower, chunks
+from qa_utils.files import atomic_path, cache_dir, digest
+
+CACHE_VERSION = 1  # raise it when the same examples and settings would give other rows
+NUMBERS = ("context_start", "context_length", "first_token", "context_type")
+
+
+def digest_examples(examples: Iterable[Example]) -> str:
+    return digest((e.question, e.context, e.answers, e.spans, e.domain) for e in examples)
+
+
+class TrainingSet:
+    """Item i is a list of windows: all of a question's, or with `by_window` a single one.
+
+    `splits` gives one domain's train and dev examples at a time; of the train examples only the windows are kept.
+    """
+
+    def __init__(
+        self,
+        splits: Iterable[tuple[list[Example], list[Example]]],
+        windower: Windower,
+        max_windows: int,
+        by_window: bool = False,
+    ) -> None:
+        self.dev: list[Example] = []
+        self.domains: list[str] = []  # of each question
+        self.contexts: list[str | None] = []  # of each question; None for an augmented copy
+        self.document_lengths: list[int] = []
+        digests, parts = [], []
+        for train, dev in splits:
+            self.dev += dev
+            windower([replace(example, context="") for example in dev])  # refuse an overlong question before training
+            digests.append(digest_examples(train))
+            key = digest([CACHE_VERSION, digests[-1], windower.key, max_windows, by_window])
+            path = cache_dir("windows") / f"{key}.arrow"
+            # The first process prepares; another repeats the work only if its node does not share the cache.
+            with PartialState().main_process_first(), PartialState().local_main_process_first():
+                if not path.exists():
+                    _write(path, _rows(train, windower, max_windows, every_occurrence=not by_window))
+            self.domains += [str(example.domain) for example in train]
+            self.contexts += [None if COPY_MARK in e.id else k for e, k in zip(train, context_keys(train), strict=True)]
+            self.document_lengths += [example.document_length for example in train]
+            parts.append(datasets.Dataset.from_file(str(path)))
+        self.identity = {
+            "training data": digest(digests),
+            "dev data": digest_examples(self.dev),
+            "max_seq_length": windower.max_seq_length,
+            "doc_stride": windower.doc_stride,
+            "tokenizer": windower.tokenizer_key,
+            "max_train_windows": max_windows,
+        }
+        self.table = datasets.concatenate_datasets(parts).data
+        lengths = pyarrow.compute.list_value_length(self.table.column("input_ids")).to_numpy()
+        starts = (
+            np.arange(len(lengths)) if by_window else np.flatnonzero(self.table.column("opens_question").to_numpy())
+        )
+        self.bounds = np.append(starts, len(lengths))
+        self.sizes = np.add.reduceat(lengths, starts)
+        self.answer_tokens = self.table.column("answer_tokens").to_numpy()[starts]  # an item's longest; 0 if none
+        self.longest_answer = int(self.answer_tokens.max())
+        self.has_unanswerable = bool((self.answer_tokens == 0).any())
+
+    def __getitem__(self, item: int) -> list[Window]:
+        first, stop = self.bounds[item : item + 2].tolist()
+        return [
+            Window(np.array(row["input_ids"], np.int32), answers=row["answers"], **{key: row[key] for key in NUMBERS})
+            for row in self.table.fast_slice(first, stop - first).to_pylist()
+        ]
+
+
+def _rows(
+    examples: Sequence[Example], windower: Windower, max_windows: int, every_occurrence: bool
+) -> Iterator[dict[str, Any]]:
+    questions = (question for chunk in chunks(examples, 1_000_000) for question in windower(chunk))
+    for question in tqdm(questions, "windows", len(examples), leave=False, disable=None):
+        spans = token_spans(question, question.example.spans)
+        answer_tokens = max((last - first + 1 for first, last in spans), default=0)
+        for number, window in enumerate(training_windows(question, windower, every_occurrence, max_windows)):
+            yield {
+                **{key: getattr(window, key) for key in NUMBERS},
+                "input_ids": window.input_ids,
+                "answers": [list(answer) for answer in window.answers],
+                "answer_tokens": answer_tokens,
+                "opens_question": number == 0,
+            }
+
+
+def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    number = pyarrow.int32()
+    columns = dict.fromkeys((*NUMBERS, "answer_tokens"), number) | {
+        "input_ids": pyarrow.list_(number),
+        "answers": pyarrow.list_(pyarrow.list_(number)),
+        "opens_question": pyarrow.bool_(),
+    }
+    with (
+        atomic_path(path) as temporary,
+        ArrowWriter(pyarrow.schema(columns), path=str(temporary), writer_batch_size=1000) as writer,
+    ):
+        for row in rows:
+            writer.write(row)
+        writer.finalize()

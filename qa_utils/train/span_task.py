@@ -1,0 +1,128 @@
+"""Training any model that gives start and end logits, and checking it on dev the way that prediction will use it."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from qa_utils.data.splits import context_keys
+from qa_utils.data.windows import Windower
+from qa_utils.errors import UserError
+from qa_utils.metrics import bootstrap, mean_scores, score_answer
+from qa_utils.model.batches import Batch
+from qa_utils.model.checkpoints import Checkpoint, Settings
+from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
+from qa_utils.model.trunk import fingerprint
+from qa_utils.options import TrainingOptions
+from qa_utils.predict.calibration import evidence, fit_calibration, fit_null_threshold
+from qa_utils.predict.mixture import Answer, Expert, Mixture
+from qa_utils.run_dir import GENERALIST
+from qa_utils.runtime import DTYPES, map_in_parallel
+from qa_utils.train.dataset import TrainingSet
+from qa_utils.train.loop import Task
+from qa_utils.train.losses import LOSS_NAMES, Loss
+
+FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
+
+
+def answer_limit(longest: int) -> int:
+    """Headroom over the longest training answer, since a hundred questions rarely hold a domain's longest."""
+    return math.ceil(1.25 * longest) + 2
+
+
+def fit_on_dev(
+    answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool
+) -> tuple[dict[str, Any], np.ndarray]:
+    """For uncalibrated answers that never abstain: the scores, threshold and calibration, and each question's F1."""
+    texts, fitted = [answer.answer for answer in answers], {}
+    excesses = [0.0] * len(answers)
+    if can_abstain:
+        margins = [answer.null_margin or 0.0 for answer in answers]
+        fitted["null_threshold"] = threshold = fit_null_threshold(texts, margins, golds)
+        texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
+        excesses = [margin - threshold for margin in margins]
+    scores = [score_answer(text, gold) for text, gold in zip(texts, golds, strict=True)]
+    rows, exact = [], []
+    for answer, excess, (is_exact, _) in zip(answers, excesses, scores, strict=True):
+        if answer.logit is not None:  # an empty context tells nothing about the model
+            rows.append(evidence(answer.score, answer.logit, excess, abstains=excess > 0))
+            exact.append(is_exact)
+    calibration = fit_calibration(np.array(rows), np.array(exact)) if rows else None
+    return {**mean_scores(scores), **fitted, "calibration": calibration}, 100 * np.array(scores)[:, 1]
+
+
+def span_task(
+    accelerator: Accelerator,
+    checkpoint: Checkpoint,
+    windower: Windower,
+    head: nn.Module,
+    depth: int,
+    data: TrainingSet,
+    loss: Loss,
+    options: TrainingOptions,
+    may_drop: bool = False,
+) -> Task:
+    """Train `head` and all but the first `depth` layers of the checkpoint's model.
+
+    With `may_drop`, the starting model stays if dev shows the best epoch to be worse, beyond chance.
+    """
+    device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
+    trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
+    top = make_top(checkpoint.model, head, depth)
+    if options.torch_compile:
+        if accelerator.state.deepspeed_plugin:
+            raise UserError("--torch_compile does not go with DeepSpeed, which moves weights under a CUDA graph")
+        Network(trunk, top, device).compile(dtype)
+    limit = {"max_answer_length": answer_limit(data.longest_answer)} if data.longest_answer else {}
+    settings = replace(checkpoint.settings, **limit)  # type: ignore[arg-type]
+
+    def losses(trained_top: nn.Module, indices: Sequence[int]) -> Tensor:
+        items = [data[index] for index in indices]
+        batch = Batch([window for item in items for window in item], device)
+        return loss(Network(trunk, trained_top, device)(batch), batch, items, data.has_unanswerable)
+
+    @torch.inference_mode()
+    def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
+        network = Network(trunk, for_inference(copy.deepcopy(tried), device, dtype), device)
+        # A threshold that is never reached leaves every best span, with its margin, for the fit.
+        expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
+        answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
+        return fit_on_dev(answers, [example.answers or () for example in data.dev], data.has_unanswerable)
+
+    start = copy.deepcopy(top) if may_drop else top
+    stored = checkpoint.stored
+    start_settings = replace(settings, max_answer_length=stored.max_answer_length, answer_lengths=stored.answer_lengths)
+    start_on_dev = cache(lambda: on_dev(start, start_settings))
+    contexts = context_keys(data.dev) if may_drop else []
+
+    def evaluate() -> dict[str, Any]:
+        results, f1 = on_dev(top, settings)
+        if may_drop:
+            gains = f1 - start_on_dev()[1]
+            interval = bootstrap(gains[:, None], contexts) if len(set(contexts)) >= FEWEST_DEV_CONTEXTS else None
+            results["f1_gain"] = float(gains.mean())
+            results["f1_gain_interval"] = None if interval is None else interval[0].tolist()
+        return results
+
+    def review(best: dict[str, Any]) -> dict[str, Any]:
+        low, high = best.get("f1_gain_interval") or (0, 0)
+        if high >= 0:
+            return best
+        accelerator.print(f"Training lost dev F1: between {-high:.1f} and {-low:.1f} points, with 95% confidence")
+        top.load_state_dict(start.state_dict())
+        return {"epoch": 0, "step": 0, **start_on_dev()[0], "dropped": best}
+
+    def save(folder: Path, results: dict[str, Any]) -> None:
+        fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}
+        checkpoint.save(folder, replace(settings if results["epoch"] else start_settings, **fitted))  # type: ignore[arg-type]
+
+    identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": LOSS_NAMES[loss]}
+    return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth}, review)
