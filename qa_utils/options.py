@@ -177,6 +177,8 @@ class AnswerOptions:
     """How far to favour the training answers' length, which train_qa.py stores under --loss question; 0: never."""
     n_best_size: int = 5
     """How many distinct answers to list."""
+    exact: bool = False
+    """Take no shortcuts: read every passage, with the model's whole overlap and without int8."""
     null_score_diff_threshold: float | None = None
     """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, else never abstain."""
     mixed_precision: Precision | None = None

@@ -26,6 +26,8 @@ class Example:
     """The file that the question came from, for error messages."""
     breaks: tuple[int, ...] = ()
     """Where each further document begins, when `context` joins several. No window or answer crosses a break."""
+    is_cell: bool = False
+    """A document and a question, as in a sheet: `spans` is then a list of answers, not alternatives."""
 
     @classmethod
     def asked(cls, question: str, contexts: Sequence[str], id: str = "0") -> "Example":

@@ -46,9 +46,11 @@ class Answer:
     logit: float | None  # the highest start + end logit of any span
     null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
     n_best: list[Span]
+    listed: list[Span] = field(default_factory=list)  # for a cell: all its answers, best first; empty for none
 
     def to_record(self) -> dict[str, Any]:
-        return vars(self) | {"n_best": [span._asdict() for span in self.n_best]}
+        record = {name: value for name, value in vars(self).items() if name != "listed"}
+        return record | {"n_best": [span._asdict() for span in self.n_best]}
 
 
 def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
@@ -150,7 +152,7 @@ class Mixture:
             max(prediction.probabilities.values(), default=None),
         )
         span = best.answer, best.start, best.end, best.score
-        return Answer(question.example.id, *span, leader, *gate, logit, margin, n_best)
+        return Answer(question.example.id, *span, leader, *gate, logit, margin, n_best, [best] if best.answer else [])
 
 
 def rescale_n_best(score: float, spans: list[Span], abstains: bool) -> list[Span]:
