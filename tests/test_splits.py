@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,16 @@ from hypothesis import strategies as st
 
 from qa_utils.cli import parse
 from qa_utils.data.examples import Example
-from qa_utils.data.splits import DataOptions, hold_out, job_domains, list_domains, load_split, load_splits, split_files
+from qa_utils.data.splits import (
+    DataOptions,
+    context_keys,
+    hold_out,
+    job_domains,
+    list_domains,
+    load_split,
+    load_splits,
+    split_files,
+)
 from qa_utils.errors import UserError
 
 DATA = Path("data")
@@ -76,12 +86,12 @@ def test_in_domain_sets_join_a_job_only_when_named_or_alone():
         ("", [("law", 20, 6), ("tax", 16, 4)]),
         ("--domain tax --validation_file other.jsonl", [("tax", 20, 8)]),
         ("--validation_file held/tax.jsonl", [("law", 20, 6), ("tax", 20, 2)]),
-        ("--train_file mine.jsonl", [("mine", 16, 4)]),
+        ("--train_file mine.jsonl", [("mine", 12, 8)]),
         ("--train_file mine.jsonl --validation_file other.jsonl", [("mine", 20, 8)]),
         ("--train_file mine.jsonl other.jsonl --domain law --validation_file held/tax.jsonl", [("law", 28, 2)]),
         (
             "--train_file mine.jsonl data/train/tax.jsonl --validation_file held/tax.jsonl",
-            [("mine", 16, 4), ("tax", 20, 2)],
+            [("mine", 12, 8), ("tax", 20, 2)],
         ),
         ("--max_train_samples 5 --max_eval_samples 5", [("law", 5, 5), ("tax", 5, 4)]),
     ],
@@ -141,13 +151,59 @@ def test_hold_out_divides_contexts_whatever_their_order(sizes):
     assert train and dev
     assert sorted(train + dev, key=examples.index) == examples
     assert not {example.context for example in train} & {example.context for example in dev}
-    assert abs(len(dev) - len(examples) / 5) <= max(sizes)
+    assert len(dev) <= max(0.4 * len(examples), min(sizes))
     assert hold_out(examples[::-1])[1] == dev[::-1]
 
 
 def test_contexts_that_differ_in_case_or_spacing_are_one():
     with pytest.raises(UserError, match="one context"):
         hold_out([Example("1", "Who?", "Ada saw\r\nit."), Example("2", "What?", "ada saw it. ")])
+
+
+def about(contexts):
+    return [Example(str(number), "Why?", context) for number, context in enumerate(contexts)]
+
+
+def prose(seed, words=80):
+    return " ".join(f"w{number}" for number in random.Random(seed).choices(range(5000), k=words))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text + ".",
+        lambda text: "“" + text.replace(" ", ",\u00a0").replace("w", "W\u00ad") + "”",
+        lambda text: text.replace(text.split()[40], "typo", 1),
+        lambda text: "Page 1 of 2. " + text + " Printed on recycled paper.",
+    ],
+)
+def test_near_duplicates_stay_on_one_side(edit):
+    contexts = [prose(seed) for seed in range(50)]
+    examples = about(contexts + [edit(context) for context in contexts])
+    keys = context_keys(examples)
+    assert keys[:50] == keys[50:] and len(set(keys)) == 50
+    assert context_keys(examples[::-1]) == keys[::-1]
+    held = {int(example.id) for example in hold_out(examples)[1]}
+    assert held == {(number + 50) % 100 for number in held}
+
+
+@pytest.mark.parametrize(("count", "own_words"), [(2, 8), (20, 8), (20, 1)])
+def test_contracts_on_one_template_are_not_duplicates(count, own_words):
+    contracts = [f"{prose('head', 50)} {prose(seed, own_words)} {prose('terms', 3000)}" for seed in range(count)]
+    assert len(set(context_keys(about(contracts)))) == count
+
+
+def test_a_question_keeps_its_side_when_rows_are_added():
+    examples = about(prose(number // 2) for number in range(600))
+    dev = hold_out(examples)[1]
+    assert 0.15 < len(dev) / len(examples) < 0.25
+    for size in range(100, 600, 25):
+        assert hold_out(examples[:size])[1] == [example for example in dev if int(example.id) < size]
+
+
+def test_twenty_documents_are_never_split_lopsidedly():
+    for first in range(0, 2000, 20):
+        assert 2 <= len(hold_out(about(prose(seed, 5) for seed in range(first, first + 20)))[1]) <= 8
 
 
 def test_a_larger_sample_contains_a_smaller_one():
@@ -192,6 +248,6 @@ def test_augmented_copies_follow_their_originals_and_never_reach_dev():
     train, dev = hold_out(originals + copies)
     assert dev == hold_out(originals)[1]
     assert {example.id.partition("~")[0] for example in train}.isdisjoint(example.id for example in dev)
-    assert len(train) == 32
+    assert len(train) == 2 * (20 - len(dev))
     with pytest.raises(UserError, match="need their originals or a dev file"):
         hold_out(copies)

@@ -3,20 +3,19 @@
 import os
 import shlex
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qa_utils.cli import log
-from qa_utils.data.examples import COPY_MARK, Example
+from qa_utils.data.examples import Example
+from qa_utils.data.hold_out import context_keys, hold_out
 from qa_utils.data.hub_names import parse_hub_name
 from qa_utils.data.mrqa import BENCHMARK, FEW_SHOT, IN_DOMAIN, sample, write_split
 from qa_utils.data.reader import ReadOptions, read_examples
-from qa_utils.data.text import canonical, context_key
+from qa_utils.data.text import canonical
 from qa_utils.errors import UserError
 
 DEFAULT_DATA_DIR = Path("data")
@@ -24,7 +23,6 @@ FOLDERS = {"train": ("train",), "dev": ("dev", "val", "validation"), "test": ("t
 FOLDER_PREFIXES = ("", "indomain_", "oodomain_")
 NOT_DATA = (".*", "~$*", "*~", "*.lock", "*.pt", "Thumbs.db", "desktop.ini")  # the course's code caches in *.pt
 LOCK_FILE = ".prepare.lock"
-HELD_OUT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,10 @@ def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Exam
     """Yield the train and dev questions of one domain at a time."""
     train_files = job_files(options, "train")
     dev_files = job_files(options, "dev")
-    seen: dict[str, tuple[set[int], set[int]]] = {"context": (set(), set()), "question": (set(), set())}
+    train_contexts: set[str] = set()
+    dev_contexts: set[str] = set()
+    train_questions: set[str] = set()
+    dev_questions: set[str] = set()
     for done, (domain, files) in enumerate(train_files.items(), start=1):
         train = read_domain(options, domain, files, training=True)
         if dev_files[domain]:
@@ -116,11 +117,13 @@ def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Exam
         if unlabelled := next((example for example in dev if example.answers is None), None):
             raise UserError(f"{unlabelled.where}: has no answer, and dev questions need one")
         train, dev = subset(train, options.max_train_samples), subset(dev, options.max_eval_samples)
-        for text, (in_train, in_dev) in seen.items():
-            in_train.update(hash(canonical(getattr(example, text))) for example in train)
-            in_dev.update(hash(canonical(getattr(example, text))) for example in dev)
+        keys = context_keys(train + dev)
+        train_contexts.update(keys[: len(train)])
+        dev_contexts.update(keys[len(train) :])
+        train_questions.update(canonical(example.question) for example in train)
+        dev_questions.update(canonical(example.question) for example in dev)
         if done == len(train_files):  # not after the loop, which a caller need not run to its end
-            contexts, questions = (len(in_train & in_dev) for in_train, in_dev in seen.values())
+            contexts, questions = len(train_contexts & dev_contexts), len(train_questions & dev_questions)
             if contexts or questions:
                 log(f"warning: train and dev share {contexts} context(s) and {questions} question text(s)")
         yield train, dev
@@ -188,33 +191,6 @@ def pool(groups: dict[str, list[Example]]) -> list[Example]:
     return [replace(example, id=f"{name}/{example.id}") for name, examples in groups.items() for example in examples]
 
 
-def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Split into train and dev by context. The choice depends on the texts alone, not on their order or the seed.
-
-    Dev holds no augmented copy, and train no copy of a dev question.
-    """
-    originals = {example.id: example for example in examples if COPY_MARK not in example.id}
-    if orphan := next((e for e in examples if e.id.partition(COPY_MARK)[0] not in originals), None):
-        raise UserError(f"{orphan.where}: augmented copies need their originals or a dev file, or dev would leak")
-    contexts = dict(zip(originals, context_keys(originals.values()), strict=True))
-    sizes = Counter(contexts.values())
-    if len(sizes) < 2:
-        raise UserError(
-            f"{examples[0].source}: all questions are about one context, so none can be held out for dev; "
-            "add questions about another, or give a dev file"
-        )
-    held, wanted = set(), HELD_OUT_SHARE * len(originals)
-    for context in sorted(sizes):
-        if sizes[context] < 2 * wanted:  # taking it brings dev closer to its share
-            held.add(context)
-            wanted -= sizes[context]
-    held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    train = [e for e in examples if contexts[e.id.partition(COPY_MARK)[0]] not in held]
-    dev = [example for example in originals.values() if contexts[example.id] in held]
-    log(f"{examples[0].domain} has no dev file: {len(dev):,} of its {len(originals):,} questions are held out")
-    return train, dev
-
-
 def subset(examples: list[Example], limit: int | None) -> list[Example]:
     """At most `limit` questions, spread over the file, in its order. A larger limit keeps those of a smaller one."""
     if limit is not None and limit < 1:
@@ -222,12 +198,6 @@ def subset(examples: list[Example], limit: int | None) -> list[Example]:
     if limit is None or limit >= len(examples):
         return examples
     return [examples[position] for position in sorted(sample(range(len(examples)), limit))]
-
-
-def context_keys(examples: Iterable[Example]) -> list[str]:
-    """A key for each example, equal where the contexts differ only in case or spacing."""
-    key = cache(context_key)
-    return [key(example.context) for example in examples]
 
 
 def find_files(data_dir: Path, split: str) -> dict[str, Path]:

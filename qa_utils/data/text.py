@@ -1,11 +1,16 @@
 """Rules about plain text that several steps must agree on: sentences, whole words, and equal texts."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 import sentencex
 
 from qa_utils.files import digest
+
+PLAIN_MARKS = str.maketrans("‘’‚ʼ“”„«»‐‒–—−", "''''" + '"""""' + "-----")
+INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")  # soft hyphen, zero-width and direction marks
+INSIDE_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
@@ -19,14 +24,27 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     return spans
 
 
+def plain_form(text: str) -> str:
+    """The text without case, typographic forms or invisible characters."""
+    if text.isascii():
+        return text.lower()
+    return INVISIBLE.sub("", unicodedata.normalize("NFKD", text).casefold().translate(PLAIN_MARKS))
+
+
 def is_whole(context: str, span: tuple[int, int]) -> bool:
     """False for "art" in "party" and "40" in "40,000". Scripts without case may have no spaces, so they pass."""
-    inside_number = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
-    return not any(
-        inside_number.match(context, edge) or all(c.islower() or c.isupper() for c in context[edge - 1 : edge + 1])
-        for edge in span
-        if 0 < edge < len(context)
-    )
+    return not any(_splits_word(context, edge) for edge in span)
+
+
+def _splits_word(context: str, edge: int) -> bool:
+    before = INVISIBLE.sub("", context[max(0, edge - 8) : edge])
+    after = INVISIBLE.sub("", context[edge : edge + 8])
+    if not before or not after:
+        return False
+    if unicodedata.combining(after[0]) or INSIDE_NUMBER.match(before + after, len(before)):
+        return True
+    letter_before = next((character for character in reversed(before) if not unicodedata.combining(character)), "")
+    return all(character.islower() or character.isupper() for character in (letter_before, after[0]))
 
 
 def whole_occurrences(context: str, text: str) -> Iterator[tuple[int, int]]:
