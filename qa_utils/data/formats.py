@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qa_utils.data.hub_names import HubName, parse_hub_name
+from qa_utils.data.workbooks import workbook_rows
 from qa_utils.errors import UserError
 
 Record = dict[str, Any]
@@ -76,8 +77,11 @@ def _file_values(path: Path, encoding: str, question_columns: set[str]) -> Place
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             magic = file.peek(4)[:4]
-            if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-                raise UserError(f"{path} is a workbook or a zip archive: save it as CSV UTF-8, or unpack it")
+            if magic == b"PK\x03\x04":
+                yield from workbook_rows(path, lambda row: _is_header(row, question_columns))
+                return
+            if magic == b"\xd0\xcf\x11\xe0":
+                raise UserError(f"{path} is an old or locked workbook: save it as XLSX or CSV UTF-8, with no password")
             if magic == b"PAR1":
                 yield from _parquet_rows(path, file)
                 return
@@ -157,13 +161,17 @@ def _table_rows(path: Path, lines: Iterator[str], question_columns: set[str]) ->
         ) from error
 
 
+def _is_header(cells: list[str], question_columns: set[str]) -> bool:
+    names = {column_key(cell) for cell in cells} - {""}
+    return len(names) > 1 and bool(names & question_columns)
+
+
 def _find_header(path: Path, head: list[str], question_columns: set[str]) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter under which it names the question column."""
     for above, line in enumerate(head):
         for delimiter in ",\t;|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = {column_key(cell) for cell in cells} - {""}
-            if len(names) > 1 and names & question_columns:
+            if _is_header(cells, question_columns):
                 return above, delimiter
     raise UserError(
         f"{path} is not JSON, Parquet or a table whose header names a context column and "

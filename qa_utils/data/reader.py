@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qa_utils.data.examples import MAX_CONTEXT_CHARACTERS, Example, valid_text
 from qa_utils.data.formats import Record, column_key, read_records
+from qa_utils.data.sheet_labels import read_sheet
+from qa_utils.data.sheets import is_sheet, sheet_rows
 from qa_utils.data.text import is_whole
 from qa_utils.errors import UserError
 from qa_utils.files import digest
@@ -91,7 +93,12 @@ def read_examples(
     shared_labels: dict[tuple[str, str], _Labels] = {}
     notes: Counter[str] = Counter()
     first_fault = ""
-    for place, record in read_records(source, options.encoding, question_columns):
+    records = read_records(source, options.encoding, question_columns)
+    head = list(islice(records, 1))
+    if head and is_sheet(head[0][1], [column_key(options.context_column or "context"), *USUAL_COLUMNS["context"]]):
+        rows = sheet_rows(chain(head, records), options.question_column, options.answer_column)
+        return read_sheet(source, rows, encoding=options.encoding, domain=domain, training=training)
+    for place, record in chain(head, records):
         given_id = ""
         try:
             given_id = _text(_column(record, "id", options), "id").strip()
