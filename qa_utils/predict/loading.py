@@ -1,5 +1,6 @@
 """Checkpoints to a mixture. Lower layers with equal weights are found here, kept once and run once."""
 
+import os
 from collections import defaultdict
 
 import torch
@@ -21,6 +22,7 @@ from qa_utils.model.encoder import (
     prefix_fingerprints,
 )
 from qa_utils.model.gate import Gate, GateHead, Pooling
+from qa_utils.model.int8 import has_fast_int8, suits_int8, to_int8
 from qa_utils.model.prompts import PromptWindower
 from qa_utils.model.readouts import Readout
 from qa_utils.model.trunk import Trunk
@@ -32,6 +34,12 @@ from qa_utils.runtime import pick_dtype, tune_process
 GATE_KINDS = ("head", "mlp", "classifier")
 
 
+def allows_int8(options: AnswerOptions, device: torch.device) -> bool:
+    """Whether the models that suit int8 answer in it. A precision that the user chose always wins."""
+    chosen = options.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    return has_fast_int8(device) and not (options.exact or options.torch_compile or chosen)
+
+
 def load_mixture(
     models: RunModels,
     device: torch.device,
@@ -40,8 +48,12 @@ def load_mixture(
     trunk_cache_gb: float = 0,
 ) -> Mixture:
     expert_paths, gate_path = models.experts, models.gate
-    dtype = pick_dtype(options.mixed_precision, device)
-    tune_process(device, dtype)
+    float_dtype, is_int8_allowed = pick_dtype(options.mixed_precision, device), allows_int8(options, device)
+    if is_int8_allowed and float_dtype == torch.float32:
+        # Enough for the layers to share one pack's kernels, and too few to pin much freed memory.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    tune_process(device, float_dtype)
+    dtypes: dict[str, torch.dtype] = {}
     checkpoints: dict[str, Checkpoint] = {}
     prefixes: dict[str, list[str]] = {}
     known_layers: dict[str, nn.Module] = {}
@@ -50,20 +62,26 @@ def load_mixture(
         is_gate = checkpoint.settings.kind in GATE_KINDS
         if (is_gate and path in expert_paths.values()) or (not is_gate and path == gate_path):
             raise UserError(f"{path} is {'a gate, not a QA model' if is_gate else 'not a gate'}")
+        is_int8 = is_int8_allowed and is_packable(checkpoint.model) and suits_int8(checkpoint.model.config)
+        dtypes[path] = torch.float32 if is_int8 else float_dtype  # int8 is made from fp32, and works in it in between
         if is_packable(checkpoint.model):
-            prefixes[path] = _share_layers(checkpoint, known_layers, dtype)
+            prefixes[path] = _share_layers(checkpoint, known_layers, dtypes[path])
 
-    trunks = _shared_trunks(checkpoints, prefixes, device, dtype, trunk_cache_gb)
+    trunks = _shared_trunks(checkpoints, prefixes, device, dtypes, trunk_cache_gb)
+    int8_trunks: dict[str, Trunk] = {}
     windowers: dict[str, Windower] = {}
 
     def assemble(checkpoint: Checkpoint, head: nn.Module | None) -> tuple[Network, Windower]:
         trunk, depth = trunks.get(checkpoint.name, (None, 0))
+        dtype = dtypes[checkpoint.name]
         top = for_inference(make_top(checkpoint.model, head, depth, checkpoint.settings.gate_layers), device, dtype)
         is_icl = checkpoint.settings.kind == "icl"
         windower = PromptWindower.load(checkpoint) if is_icl else checkpoint.windower()
         network = Network(trunk, top, device)
         if options.torch_compile:
             network.compile(dtype)
+        if is_int8_allowed:
+            network = to_int8(network, windower, int8_trunks)
         return network, windowers.setdefault(windower.key, windower)
 
     experts = {}
@@ -100,7 +118,7 @@ def _shared_trunks(
     checkpoints: dict[str, Checkpoint],
     prefixes: dict[str, list[str]],
     device: torch.device,
-    dtype: torch.dtype,
+    dtypes: dict[str, torch.dtype],
     cache_gb: float,
 ) -> dict[str, tuple[Trunk | None, int]]:
     """Models with the same first layer get one trunk, as deep as they all agree."""
@@ -114,5 +132,5 @@ def _shared_trunks(
         depth = sum(len(set(level)) == 1 for level in zip(*(prefixes[path] for path in paths), strict=False)) - 1
         if len(paths) == 1:  # alone, a model needs a trunk only to use the cache
             depth = min(depth, frozen_depth(model, None, is_bare=False)) if cache_gb else 0
-        trunks |= dict.fromkeys(paths, (make_trunk(model, depth, device, dtype, cache_gb), depth))
+        trunks |= dict.fromkeys(paths, (make_trunk(model, depth, device, dtypes[paths[0]], cache_gb), depth))
     return trunks
