@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qa_utils.cli import from_keywords
 from qa_utils.data.examples import Example
 from qa_utils.errors import UserError
+from qa_utils.hub import download_run
 from qa_utils.options import AnswerOptions, WindowOptions
 from qa_utils.run_dir import GENERALIST, RunModels, run_models
 
@@ -84,13 +85,14 @@ class LoadOptions:
 
 
 def load(path: str | Path, device: str | None = None, **options: Any) -> Answerer:
-    """Load a run folder, a model folder or a Hub model. `options` are run_moe.py's flags for answering and windows."""
+    """Load a run folder, a model folder, or a run or model on the Hub. `options` are run_moe.py's answering flags."""
     import torch
 
     from qa_utils.predict.loading import load_mixture
 
     flags = from_keywords(LoadOptions, options)
-    models = run_models(Path(path)) if Path(path).is_dir() else RunModels({GENERALIST: str(path)})
+    folder = Path(path) if Path(path).is_dir() else download_run(str(path))
+    models = run_models(folder) if folder else RunModels({GENERALIST: str(path)})
     try:
         chosen = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
     except (RuntimeError, AssertionError) as error:

@@ -1,0 +1,61 @@
+"""The README of a run on the Hub. It takes only figures from the results, so that no user's text gets into it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from qa_utils.report.pages import MARKUP
+
+CARD = """\
+---
+{metadata}
+---
+
+# {repo_id}
+
+Extractive question answering, adapted with qa-adapt. Each answer is a span of the text that it is given.
+
+- Domains: {domains}
+- Base model: {base_model}
+- The base model's licence: {licence}
+
+```python
+from qa_utils import load
+
+model = load("{repo_id}")
+print(model.ask("Who pays for repairs?", "The Tenant pays for repairs.").answer)
+```
+
+## Scores
+
+{scores}
+"""
+
+
+def model_card(
+    repo_id: str, base_model: str | None, licence: dict[str, Any], domains: Sequence[str], scores: dict[str, Any]
+) -> str:
+    """`licence` holds the base model's `license` fields, and `scores` is the run's all_results.json."""
+    metadata = ModelCardData(base_model=base_model, pipeline_tag="question-answering", tags=["qa-adapt"], **licence)
+    return CARD.format(
+        metadata=metadata.to_yaml(),
+        repo_id=repo_id,
+        domains=_escape(", ".join(domains)) or "not recorded",
+        base_model=_escape(base_model or "not recorded"),
+        licence=_escape(str(licence.get("license_name") or licence.get("license") or "unknown")),
+        scores=_score_table(scores, domains) if scores else "This run has not been scored.",
+    )
+
+
+def _score_table(scores: dict[str, Any], domains: Sequence[str]) -> str:
+    # Any other name comes from a file that was answered later, and may be private.
+    rows = [(name, row) for name, row in scores["per_domain"].items() if name in domains]
+    lines = ["| Domain | Questions | Exact match | F1 |", "|---|---:|---:|---:|"]
+    for name, row in [*rows, ("all", scores)]:
+        lines.append(f"| {_escape(name)} | {row['questions']:,} | {row['exact_match']:.2f} | {row['f1']:.2f} |")
+    return "\n".join([*lines, "", "These are the questions that the run last scored, usually its dev questions."])
+
+
+def _escape(text: str) -> str:
+    return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
