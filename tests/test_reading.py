@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from qa_utils.data.answer_spans import find_occurrences
 from qa_utils.data.examples import Example
 from qa_utils.data.reader import MAX_CONTEXT_CHARACTERS, ReadOptions, read_examples
 from qa_utils.errors import UserError
@@ -19,6 +21,7 @@ CONTEXT = 'The café opened in 1956; its owner, Zoë, sells "rye" bread.\nIt sea
 QUESTIONS = [("a", "When did it open?", "1956", 19), ("b", "Who owns it?", "Zoë", 36)]
 EXPECTED = [Example(i, q, CONTEXT, (a,), ((at, at + len(a)),)) for i, q, a, at in QUESTIONS]
 RECORDS = [example.to_record() for example in EXPECTED]
+EXPORTS = Path(__file__).parent / "exports"
 HEADER = ["question", "context", "answer"]
 PROPERTY = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -276,7 +279,7 @@ BAD_FILES = {
     "not utf-8 text .*zero bytes": row("a", context="a").encode("utf-16-le"),
     "save it as CSV": b"PK\x03\x04....",
     "not JSON, Parquet or a table": "Some notes.\n",
-    "not laid out as any known format": '{"data": [{"paragraphs": [{"qas": [{}]}]}]}',
+    "not laid out as any known format": '{"data": [{"paragraphs": [{"qas": [7]}]}]}',
     "JSON cannot be read": "[" * 100_000,
     "line 2, question 'a': an earlier, different question": lines(RECORDS[0], RECORDS[1] | {"id": "a"}),
     "the context is empty": row("a", context=" "),
@@ -313,6 +316,185 @@ def test_encoding_flag(read):
 def test_a_context_at_the_limit(read):
     context = "a " * (MAX_CONTEXT_CHARACTERS // 2 - 2) + "last"
     assert read(table(HEADER, ("Q?", context, "last")))[0].spans == ((len(context) - 4, len(context)),)
+
+
+@pytest.mark.parametrize(
+    ("context", "label"),
+    [
+        ("Signed on January 5, 2019.", "January 9, 2019"),
+        ("Signed on January 19, 2019.", "January 9, 2019"),
+        ("The price is 1,500,000 euros.", "is 1,000 euros"),
+    ],
+)
+def test_stale_offsets_never_replace_a_label_with_other_words(read, context, label):
+    with pytest.raises(UserError, match="not in its context"):
+        read(row(label, f"(10, {len(context) - 1})", context))
+    amended = f"{context} Amended: {label}."
+    assert read(row(label, f"(10, {len(context) - 1})", amended))[0].answers == (label,)
+
+
+def test_a_shortened_label_takes_its_whole_span(read):
+    assert read(row("bass is clear", "(4, 25)", "The bass, too, is clear"))[0].spans == ((4, 23),)
+
+
+def test_the_marker_swallows_no_true_answer(read):
+    content = row("none", context="Fees: none.") + row("NONE", context="None yet. NONE") + row("None", context="Free.")
+    assert [example.answers for example in read(content, no_answer_marker="NONE")] == [("none",), (), ()]
+
+
+@pytest.mark.parametrize("invisible", "\u00ad\u200b\u200d\u2060\ufeff")
+def test_invisible_characters_hide_no_answer_and_end_no_word(read, invisible):
+    context = f"The land{invisible}lord pays."
+    assert read(row("landlord", context=context))[0].spans == ((4, 13),)
+    assert find_occurrences(context, "lord") == []
+
+
+def test_an_occurrence_keeps_its_accent():
+    assert find_occurrences("café cafe\u0301 cafe", "cafe") == [(11, 15)]
+    assert find_occurrences("café cafe\u0301 cafe", "CAFÉ") == [(0, 4), (5, 10)]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("argilla_nested.json", {"r1": "Mara Quill"}),
+        ("doccano.jsonl", {"1": "Mara Quill"}),
+        ("haystack_shared_id.json", {"3": "Mara Quill", "3/8": "Tomas Reed"}),
+        ("label_studio_completions.json", {"1": "Mara Quill"}),
+        ("label_studio_storage.json", {"1": "Mara Quill"}),
+        ("mrqa_flat_spans.jsonl", {"f1": "Tarn Island"}),
+    ],
+)
+def test_annotation_exports(name, expected):
+    examples = read_examples(EXPORTS / name, training=True)
+    assert {e.id: e.context[start:end] for e in examples for start, end in e.spans} == expected
+    assert {e.id: answer for e in examples for answer in e.answers} == expected
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_files_name_is_not_taken_for_a_context(training):
+    with pytest.raises(UserError, match=r"record 1.*the name of a file, '/data/upload"):
+        read_examples(EXPORTS / "label_studio_file_path.json", training=training)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"question": "Q?", "label": [{"start": 19, "end": 23, "text": "1956", "labels": ["Answer"]}]},
+        {"question": "Q?", "reply": [{"start": 19, "end": 23, "labels": ["Answer"]}]},
+        {"question": "Q?", "entities": [{"label": "Answer", "start_offset": 19, "end_offset": 23}]},
+        {"meta": {"question": "Q?"}, "labels": [[19, 23, "Answer"]]},
+    ],
+)
+def test_flat_exports_name_their_spans_freely(read, fields):
+    assert [(e.answers, e.spans) for e in read(lines({"text": CONTEXT} | fields))] == [(("1956",), ((19, 23),))]
+
+
+def doccano(context, start, end):
+    return lines({"question": "Q?", "text": context, "label": [[start, end, "Answer"]]})
+
+
+COUNTS = {
+    "characters": len,
+    "UTF-16": lambda text: len(text.encode("utf-16-le")) // 2,
+    "without CR": lambda text: len(text.replace("\r\n", "\n")),
+}
+
+
+@PROPERTY
+@given(st.lists(st.sampled_from(["😀 ", "\r\n", "so ", "it is "]), max_size=12), st.sampled_from(list(COUNTS)))
+def test_a_span_without_text_is_read_rightly_or_refused(read, pieces, count):
+    before = "".join(pieces)
+    start = COUNTS[count](before)
+    try:
+        assert read(doccano(before + "Mara Quill runs it.", start, start + 10))[0].answers == ("Mara Quill",)
+    except UserError as error:
+        assert "UTF-16" in str(error) and ("😀" in before or "\r" in before)
+
+
+@pytest.mark.parametrize(("piece", "count"), [("😀", "UTF-16"), ("x\r\n", "without CR")])
+def test_offsets_that_were_counted_otherwise(read, piece, count):
+    before = piece * 30 + " Bo paid. Then "
+    context, start = before + "Bo left, and so did Cy, Di, Ed and Bo.", COUNTS[count](before)
+    assert read(row("Bo", start, context))[0].spans == ((len(before), len(before) + 2),)
+    start = COUNTS[count](piece * 2 + " ")
+    assert read(doccano(piece * 2 + " Mara Quill runs it.", start, start + 10))[0].answers == ("Mara Quill",)
+
+
+def test_a_prediction_needs_no_sound_offsets(read):
+    odd = lines({"context": "short", "qas": [mrqa("a", "Q?", "1956", 19)]}) + row("1956", "soon")
+    assert [e.answers for e in read(odd + doccano("short", 50, 54), training=False)] == [("1956",), ("1956",), None]
+    with pytest.raises(UserError, match="does not lie in its context"):
+        read(doccano("short", 2, 54))
+
+
+def test_column_flags_reach_nested_layouts(read):
+    qas = [{"key": "k", "frage": "Q?", "gold": [{"text": "1956", "answer_start": 19}]}]
+    nested = json.dumps({"data": [{"title": "cafés", "paragraphs": [{"body": CONTEXT, "qas": qas}]}]})
+    flags = {"question_column": "frage", "answer_column": "gold", "id_column": "key", "domain_column": "title"}
+    assert read(nested, context_column="body", **flags) == [
+        Example("k", "Q?", CONTEXT, ("1956",), ((19, 23),), "cafés")
+    ]
+    assert read(lines({"question": "Q?", "doc": {"body": "a"}, "answer": "a"}), context_column="doc.body")[0].spans
+    spans = [{"from_name": name, "value": {"start": s, "end": e}} for name, s, e in [("year", 19, 23), ("who", 36, 39)]]
+    assert read(json.dumps([task(1, "Q?", {"result": spans})]), answer_column="who")[0].answers == ("Zoë",)
+
+
+def test_the_encoding_flag_garbles_no_utf8_file(read):
+    assert read(json.dumps(RECORDS, ensure_ascii=False), encoding="cp1252") == EXPECTED
+    for content in SHEET, "\ufeff" + SHEET, gzip.compress(SHEET.encode()):
+        with pytest.raises(UserError, match="is UTF-8, which --encoding cp1252 would garble"):
+            read(content, encoding="cp1252")
+
+
+@pytest.mark.parametrize(
+    "contexts", [['"Stop, said Bo.', 'Bo is 6 feet 2"'], ['"Stop," said Bo.', "Bo left."], ['"Bo left.', "Bo came."]]
+)
+def test_quotes_in_a_plain_tsv_are_text(read, contexts):
+    content = "question\tcontext\tanswer\n" + "".join(f"Q?\t{context}\tBo\n" for context in contexts)
+    assert [example.context for example in read(content)] == contexts
+
+
+@pytest.mark.parametrize("ending", ["", ","])
+def test_a_cell_under_no_name_is_not_dropped(read, ending):
+    with pytest.raises(UserError, match=r"line 2.*under 2 columns that have a name.*must be quoted"):
+        read(f"question,context,\nWho?,First Bo, then Cy.{ending}\n", training=False)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,context,answer,note,Note\nQ?,Bo left.,Bo,a,b\n",
+        "question,context,answer,note\nQ?,Bo left.,Bo\n",
+        "question,context,answer,paragraphs,qas\nQ?,Bo left.,Bo,3,1\n",
+        "[Draft] labels\nquestion,context,answer\nQ?,Bo left.,Bo\n",
+        lines({"question": "Q?", "context": "Bo left.", "answer": "Bo", "paragraphs": ["Bo left."]}),
+    ],
+)
+def test_what_is_not_used_does_not_matter(read, content):
+    assert read(content) == read("question,context,answer\nQ?,Bo left.,Bo\n")
+
+
+def test_a_row_needs_the_cells_that_are_used(read):
+    with pytest.raises(UserError, match="line 2: the row is cut off before 'answer'"):
+        read("question,context,answer\nQ?,Bo le", training=False)
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [(b"", b"a"), (b'{"context": "', b"a"), (b"[\n{\n", b" \n"), (b'question,context\nQ?,"', b"a\n")],
+)
+def test_a_small_gzip_file_cannot_fill_the_memory(read, monkeypatch, start, piece):
+    monkeypatch.setattr("qa_utils.data.formats.MAX_HELD_CHARACTERS", 100_000)
+    monkeypatch.setattr("qa_utils.data.formats.MAX_EXPANSION", 1)
+    content = gzip.compress(start) + gzip.compress(piece * 1_000_000) * 30
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=r"over 100,000 characters|larger than field limit"):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
 
 
 PIECES = st.text("ab É北😀\n\t,;\"'[]{}\\", max_size=12)

@@ -1,5 +1,6 @@
 """From a file or a Hub data set to flat records, a question each. A file's content tells its format, not its name."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -7,176 +8,126 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from itertools import chain, islice
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qa_utils.data.hub_names import HubName, parse_hub_name
+from qa_utils.data.layouts import Record, flatten
+from qa_utils.data.tables import Row, column_key, is_header, table_rows
 from qa_utils.data.workbooks import workbook_rows
 from qa_utils.errors import UserError
 
-Record = dict[str, Any]
 Placed = Iterator[tuple[str, Any]]  # each value with its place in the file, such as "line 7"
-HEADER_LINES = 20  # how far down a table's header may stand, under titles and empty rows
-
-
-@lru_cache(maxsize=1024)
-def column_key(name: str) -> str:
-    """One spelling for "Answer Start", "answerStart" and "answer_start"."""
-    return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())).lower()
+JSON_START = re.compile(
+    rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{]|[\[{]\s*$)'
+)  # not a title such as "[Draft] labels"
+# A line, a cell or a JSON document is held whole. It may have this many characters, or this many for each byte of
+# the file if that is more, so only a compressed file can reach the limit.
+MAX_HELD_CHARACTERS, MAX_EXPANSION = 100_000_000, 50
 
 
 def read_records(source: str, encoding: str, question_columns: set[str]) -> Iterator[tuple[str, Record]]:
-    """Yield each question's place and fields, named by `column_key`. `question_columns` mark a table's header."""
+    """Yield each question's place and fields, named by `column_key`. `question_columns` mark a table's header.
+
+    A table gives `Row`s, which raise a UserError when a missing or doubled cell is used. `encoding` is for tables.
+    """
+    question_columns = set(map(column_key, question_columns))
     hub_name = parse_hub_name(source)
     values = _hub_rows(source, hub_name) if hub_name else _file_values(Path(source), encoding, question_columns)
     for place, value in values:
         try:
-            yield from _flatten(place, value)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            yield from [(place, value)] if isinstance(value, Row) else flatten(place, value, question_columns)
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(f"{source}, {place}: not laid out as any known format ({problem})") from error
-
-
-def _flatten(place: str, value: Any, noun: str = "record") -> Iterator[tuple[str, Record]]:
-    if isinstance(value, list):
-        for number, item in enumerate(value, 1):
-            yield from _flatten(f"{place}, {noun} {number}".removeprefix("top level, "), item)
-        return
-    if not isinstance(value, dict):
-        raise TypeError(f"{value!r:.40} stands where an object should")
-    record = {column_key(name): field for name, field in value.items()}
-    data = None if "question" in record else record.get("data")
-    if isinstance(data, list):
-        yield from _flatten(place, data)
-    elif "paragraphs" in record:
-        yield from _flatten(place, record["paragraphs"], "paragraph")
-    elif "qas" in record:
-        for _, question in _flatten(place, record["qas"]):
-            # SQuAD says so when a question has no answer: elsewhere its empty list means "not labelled".
-            defaults = {"context": record["context"], "is_impossible": False}
-            yield place, defaults | question | {"id": question.get("qid", question.get("id"))}
-    elif isinstance(data, dict):
-        yield place, _label_studio_task(record)
-    elif record.keys() != {"header"}:  # MRQA's first line
-        yield place, record
-
-
-def _label_studio_task(task: Record) -> Record:
-    record = {"id": task.get("id")} | {column_key(name): field for name, field in task["data"].items()}
-    if submitted := [annotation for annotation in task.get("annotations") or [] if not annotation.get("was_cancelled")]:
-        values = [result.get("value", {}) for annotation in submitted for result in annotation["result"]]
-        # Submitting without marking anything is as ambiguous as an empty cell.
-        record["answers"] = [value for value in values if "start" in value] or ""
-    return record
 
 
 def _file_values(path: Path, encoding: str, question_columns: set[str]) -> Placed:
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            magic = file.peek(4)[:4]
-            if magic == b"PK\x03\x04":
-                yield from workbook_rows(path, lambda row: _is_header(row, question_columns))
-                return
-            if magic == b"\xd0\xcf\x11\xe0":
+            limit = max(MAX_HELD_CHARACTERS, MAX_EXPANSION * path.stat().st_size)
+            start = file.peek(4096)
+            if start.startswith(b"\xd0\xcf\x11\xe0"):
                 raise UserError(f"{path} is an old or locked workbook: save it as XLSX or CSV UTF-8, with no password")
-            if magic == b"PAR1":
+            if start.startswith(b"PK\x03\x04"):
+                yield from workbook_rows(path, lambda cells: is_header(cells, question_columns))
+            elif start.startswith(b"PAR1"):
                 yield from _parquet_rows(path, file)
-                return
-            with io.TextIOWrapper(file, encoding) as text:
-                yield from _text_values(path, text, question_columns)
-    except UnicodeError as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({error}): save it as UTF-8, or give --encoding, such as cp1252 or utf-16"
-        ) from error
-    except LookupError as error:
-        raise UserError(f"cannot read {path}: --encoding {encoding} is not a known text encoding") from error
+            elif JSON_START.match(start):
+                yield from _json_values(path, io.TextIOWrapper(file, "utf-8"), limit)
+            else:
+                yield from _table_values(path, file, encoding, question_columns, limit)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is cut off or damaged: {error}") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def _text_values(path: Path, text: io.TextIOWrapper, question_columns: set[str]) -> Placed:
-    head = [text.readline().removeprefix("\ufeff")]
-    while head[-1].isspace():
-        head.append(text.readline())
-    if not head[-1]:
-        raise UserError(f"{path} is empty")
-    if "\0" in head[-1]:
-        raise UnicodeError("it holds zero bytes")
-    if head[-1].lstrip().startswith(("{", "[")):
-        return _json_values(path, head, text)
-    return _table_rows(path, chain(head, text), question_columns)
+def _lines(path: Path, text: io.TextIOWrapper, limit: int) -> Iterator[str]:
+    while line := text.readline(limit + 1):
+        yield _within_limit(path, line, limit).removeprefix("\ufeff")
 
 
-def _json_values(path: Path, head: list[str], rest: io.TextIOWrapper) -> Placed:
+def _within_limit(path: Path, text: str, limit: int) -> str:
+    if len(text) > limit:
+        raise UserError(
+            f"{path} unpacks to a line or JSON document of over {limit:,} characters; if that is meant, unpack it first"
+        )
+    return text
+
+
+def _table_values(path: Path, file: Any, encoding: str, question_columns: set[str], limit: int) -> Placed:
+    csv.field_size_limit(min(limit, 2**31 - 1))  # the default is 131,072 characters; contexts have their own limit
+    try:
+        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+            _refuse_utf8(path, file, encoding, limit)
+        yield from table_rows(path, _lines(path, io.TextIOWrapper(file, encoding), limit), question_columns)
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding} text ({error}): save it as UTF-8, or give --encoding, such as cp1252 or utf-16"
+        ) from error
+    except LookupError as error:
+        raise UserError(f"cannot read {path}: --encoding {encoding} is not a known text encoding") from error
+    except csv.Error as error:
+        raise UserError(f"{path}: the table is malformed ({error})") from error
+
+
+def _refuse_utf8(path: Path, file: Any, encoding: str, limit: int) -> None:
+    """One --encoding serves all of a job's tables, and would garble one in UTF-8 without any error."""
+    text = io.TextIOWrapper(file, "utf-8")
+    with suppress(UnicodeError):
+        if sum(not line.isascii() for line in _lines(path, text, limit)):
+            raise UserError(
+                f"{path} is UTF-8, which --encoding {encoding} would garble: "
+                "save all the job's tables as UTF-8, and leave out --encoding"
+            )
+    text.detach().seek(0)
+
+
+def _json_values(path: Path, text: io.TextIOWrapper, limit: int) -> Placed:
     # Numbers keep their spelling (an answer of 2.50), and pandas' NaN is an empty field.
     decode: Callable[[str], Any] = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None).decode
-    lines_before = 0
+    lines = ((number, line) for number, line in enumerate(_lines(path, text, limit), 1) if line.strip())
+    number = 1
     try:
+        number, line = next(lines)
         try:
-            first = decode(head[-1])
+            first = decode(line)
         except json.JSONDecodeError:  # not a value a line, so one value over many lines
-            yield "top level", decode("".join(head) + rest.read())
+            yield "top level", decode(_within_limit(path, line + text.read(limit), limit))
             return
-        yield f"line {len(head)}", first
-        for lines_before, line in enumerate(rest, len(head)):
-            if not line.isspace():
-                yield f"line {lines_before + 1}", decode(line.rstrip("\n"))
+        yield f"line {number}", first
+        for number, line in lines:
+            yield f"line {number}", decode(line.rstrip("\n"))
     except json.JSONDecodeError as error:
-        place = f"line {lines_before + error.lineno}, column {error.colno}"
+        place = f"line {number - 1 + error.lineno}, column {error.colno}"
         raise UserError(f"{path}, {place}: the JSON is cut off or invalid ({error.msg})") from error
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8, as JSON must be ({error}): save it as UTF-8") from error
     except (RecursionError, ValueError) as error:
-        if isinstance(error, UnicodeError):
-            raise
         raise UserError(f"{path}: the JSON cannot be read ({error})") from error
-
-
-def _table_rows(path: Path, lines: Iterator[str], question_columns: set[str]) -> Placed:
-    csv.field_size_limit(2**31 - 1)  # the default is 131,072 characters; contexts have their own limit
-    head = list(islice(lines, HEADER_LINES))
-    above, delimiter = _find_header(path, head, question_columns)
-    padded = f"{delimiter} " in head[above]
-    rows = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
-    place = f"line {above + 1}"
-    try:
-        header = next(rows)
-        names = [column_key(name) for name in header]
-        if len(set(names) - {""}) < len(names) - names.count(""):
-            raise csv.Error("two columns have the same name")
-        place = f"line {above + rows.line_num + 1}"
-        for row in rows:
-            if row != header and any(cell.strip() for cell in row):
-                if any(cell.strip() for cell in row[len(names) :]) or any(names[len(row) :]):
-                    raise csv.Error(f"{len(row)} cells under {len(names)} columns")
-                yield place, dict(zip(names, row, strict=False))
-            place = f"line {above + rows.line_num + 1}"
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, {place}: the table is cut off or malformed ({error}). "
-            f"A cell that holds {delimiter!r}, a quote or a line break must be quoted, and its own quotes doubled"
-        ) from error
-
-
-def _is_header(cells: list[str], question_columns: set[str]) -> bool:
-    names = {column_key(cell) for cell in cells} - {""}
-    return len(names) > 1 and bool(names & question_columns)
-
-
-def _find_header(path: Path, head: list[str], question_columns: set[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter under which it names the question column."""
-    for above, line in enumerate(head):
-        for delimiter in ",\t;|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if _is_header(cells, question_columns):
-                return above, delimiter
-    raise UserError(
-        f"{path} is not JSON, Parquet or a table whose header names a context column and "
-        f"{' or '.join(map(repr, sorted(question_columns)))} (see --question_column). It starts {head[0][:100]!r}"
-    )
 
 
 def _numbered(rows: Iterable[Record]) -> Placed:

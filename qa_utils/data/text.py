@@ -11,6 +11,9 @@ from qa_utils.files import digest
 PLAIN_MARKS = str.maketrans("‘’‚ʼ“”„«»‐‒–—−", "''''" + '"""""' + "-----")
 INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")  # soft hyphen, zero-width and direction marks
 INSIDE_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
+FILE_NAME = re.compile(  # with spaces only if it starts as a path does
+    r"(\S+|([.~]*/|[a-z]:\\).+)\.(txt|md|pdf|docx?|rtf|html?|csv|tsv|jsonl?|xlsx?)(\?\S*)?", re.IGNORECASE
+)
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
@@ -52,6 +55,11 @@ def whole_occurrences(context: str, text: str) -> Iterator[tuple[int, int]]:
     for match in re.finditer(re.escape(text), context, re.IGNORECASE):
         if is_whole(context, match.span()):
             yield match.span()
+
+
+def is_file_name(text: str) -> bool:
+    """Whether a text is only a document's name, path or address, such as "lease.txt"."""
+    return len(text) < 1000 and bool(FILE_NAME.fullmatch(text.strip()))
 
 
 def canonical(text: str) -> str:
