@@ -1,7 +1,8 @@
-"""Flags in, errors out. Imports nothing heavy, so that --help is instant."""
+"""Parsing flags, logging and exiting. Imports nothing heavy, so that --help is instant."""
 
 import atexit
 import gc
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -76,11 +77,19 @@ def log(message: str) -> None:
         print(message, file=sys.stderr)
 
 
+def echo(text: str) -> None:
+    """Print a result. What the console cannot show is escaped, also when the caller did not come through `run`."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def run(main: Callable[[], object]) -> None:
     """Run a script's `main`, turning bad input and failed file operations into a one-line exit."""
     # Collect garbage rarely: scanning the objects that PyTorch and transformers make at import takes over a second.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a cp1252 console cannot show every user's text
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except (UserError, OSError) as error:
