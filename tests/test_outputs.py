@@ -128,6 +128,16 @@ def test_a_sheets_rows_come_back_in_order_and_as_text(tmp_path, answer):
     assert ids == list(read_json(out / "predictions.json"))
 
 
+def test_a_workbooks_rows_come_back_too_even_with_markup_in_them(tmp_path, answer):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["id", "question", "context", "note"])
+    workbook.active.append(["a", "what colour ?", "red", "<r>R & D</r>", "under no name"])
+    workbook.save(tmp_path / "asked.xlsx")
+    out = answer(predict_file=tmp_path / "asked.xlsx")
+    _, row = openpyxl.load_workbook(out / "answered_rows.xlsx").active.values
+    assert [cell.strip() for cell in row[:6]] == ["a", "what colour ?", "red", "<r>R & D</r>", "under no name", "red"]
+
+
 @pytest.mark.parametrize("name", ["lease.txt", "my lease", "absent/lease.pdf"])
 def test_a_files_name_is_not_a_context(tmp_path, monkeypatch, tiny_model, name):
     monkeypatch.chdir(tmp_path)

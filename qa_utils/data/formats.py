@@ -52,7 +52,8 @@ def _file_values(path: Path, encoding: str, question_columns: set[str]) -> Place
             if start.startswith(b"\xd0\xcf\x11\xe0"):
                 raise UserError(f"{path} is an old or locked workbook: save it as XLSX or CSV UTF-8, with no password")
             if start.startswith(b"PK\x03\x04"):
-                yield from workbook_rows(path, lambda cells: is_header(cells, question_columns))
+                rows = workbook_rows(path, lambda cells: is_header(cells, question_columns))
+                yield from ((place, Row(list(cells), list(cells.values()))) for place, cells in rows)
             elif start.startswith(b"PAR1"):
                 yield from _parquet_rows(path, file)
             elif JSON_START.match(start):

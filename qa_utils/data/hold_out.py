@@ -94,7 +94,7 @@ def _near_duplicates(trigrams: dict[str, np.ndarray]) -> Iterator[tuple[str, str
         own = trigrams[key]
         allowed = min(MAX_CHANGED_TRIGRAMS, int(MAX_CHANGED_SHARE * len(own)))
         # A text that lacks at most `allowed` of these trigrams has one of any `allowed + 1`: look up the rarest.
-        candidates = set()
+        candidates: set[str] = set()
         for index in np.argsort(own_counts)[: allowed + 1]:
             if 1 < own_counts[index] <= MAX_COPIES:
                 start = np.searchsorted(everything, own[index])

@@ -2,8 +2,10 @@
 
 import io
 import json
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from qa_utils.data.tables import Row
 from qa_utils.predict.mixture import Answer
 
 MAX_CELL_CHARACTERS, MAX_ROWS = 32_767, 1_048_575  # Excel's limits; the header takes one more row
+ANSWER_COLUMNS = ("predicted_answer", "predicted_score", "prediction_id")
 CUT_MARK = " [cut: too long for a cell]"
 
 
@@ -34,27 +37,37 @@ def write_answered_rows(path: Path, files: Sequence[AnsweredFile]) -> None:
 
 
 def _write_sheet(sheet: Any, rows: list[InputRow], answers: dict[str, Answer]) -> None:
-    if isinstance(rows[0].record, Row):
-        header = list(rows[0].record.header)
-    else:
-        header = list(dict.fromkeys(name for row in rows for name in row.record))
-    for column, name in enumerate([*header, "predicted_answer", "predicted_score", "prediction_id"]):
-        sheet.write_string(0, column, name)
+    cells_by_column = [_cells_by_column(row.record) for row in rows]
+    header = list(dict.fromkeys(column for cells in cells_by_column for column in cells))
+    for column, name in enumerate([*(name for name, _ in header), *ANSWER_COLUMNS]):
+        sheet.write_string(0, column, _as_text(name))
     sheet.freeze_panes(1, 0)
-    for number, (record, id_) in enumerate(rows, 1):
-        cells = record.cells if isinstance(record, Row) else [record.get(name) for name in header]
-        for column, cell in enumerate(cells):
+    for number, ((_, id_), cells) in enumerate(zip(rows, cells_by_column, strict=True), 1):
+        for column, cell in enumerate(map(cells.get, header)):
             if cell is not None:
                 sheet.write_string(number, column, _as_text(cell))
         if id_ in answers:
             sheet.write_string(number, len(header), _as_text(answers[id_].answer))
             sheet.write_number(number, len(header) + 1, answers[id_].score)
-            sheet.write_string(number, len(header) + 2, answers[id_].id)
+            sheet.write_string(number, len(header) + 2, _as_text(answers[id_].id))
+
+
+def _cells_by_column(record: dict[str, Any]) -> dict[tuple[str, int], Any]:
+    """A column is its name and how often that name came before, since a table may repeat one."""
+    pairs = zip_longest(record.header, record.cells) if isinstance(record, Row) else record.items()
+    seen: Counter[str] = Counter()
+    cells = {}
+    for name, cell in pairs:
+        cells[name, seen[name]] = cell
+        seen[name] += 1
+    return cells
 
 
 def _as_text(cell: Any) -> str:
     text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)
     text = text.encode(errors="replace").decode()  # an unused or skipped cell may hold half of a surrogate pair
+    if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would write it as raw XML
+        text += " "
     if len(text) > MAX_CELL_CHARACTERS:
         return text[: MAX_CELL_CHARACTERS - len(CUT_MARK)] + CUT_MARK
     return text
