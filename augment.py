@@ -19,6 +19,7 @@ from qa_utils.data.drafts import Draft, assemble, make_drafts
 from qa_utils.data.examples import COPY_MARK, Example
 from qa_utils.data.reader import ReadOptions, read_examples
 from qa_utils.data.splits import held_out_split
+from qa_utils.data.text import context_key
 from qa_utils.errors import UserError
 from qa_utils.files import digest, write_jsonl
 from qa_utils.options import require
@@ -47,20 +48,24 @@ class Options:
 def apply_method(method: str, drafts: list[Draft], options: Options) -> list[Draft]:
     from qa_utils.runtime import map_in_parallel
 
-    trips = {}
+    round_trips = {}
     if method == "back_translation":
-        trips = augmentation.back_translate((text for draft in drafts for text in draft.sentences), options.translation)
+        texts = (text for draft in drafts for text in draft.sentences)
+        round_trips = augmentation.back_translate(texts, options.translation)
 
     def rewrite(draft: Draft) -> list[str]:
-        random.seed(digest([options.seed, method, draft.copy, draft.sentences]))  # whichever process gets it
+        # Seed by content, so that the result does not depend on which process gets the draft.
+        random.seed(digest([options.seed, method, draft.copy, draft.sentences]))
         if method == "swap":
             return augmentation.swap_words(draft.sentences, options.max_changes)
         if method == "synonym":
             return augmentation.replace_synonyms(draft.sentences, options.max_changes)
-        # A sentence has one round trip, so later copies differ by taking a random half of them.
-        return [trips.get(text, text) if draft.copy == 1 or random.random() < 0.5 else text for text in draft.sentences]
+        if draft.copy == 1:
+            return [round_trips.get(text, text) for text in draft.sentences]
+        # Each sentence is translated once, so later copies differ by using a random half of the round trips.
+        return [round_trips.get(text, text) if random.random() < 0.5 else text for text in draft.sentences]
 
-    results = map_in_parallel(lambda own: [rewrite(draft) for draft in own], drafts, method)
+    results = map_in_parallel(lambda shard: [rewrite(draft) for draft in shard], drafts, method)
     return [replace(draft, sentences=sentences) for draft, sentences in zip(drafts, list(results), strict=True)]
 
 
@@ -69,11 +74,12 @@ def make_copies(examples: Sequence[Example], options: Options) -> Iterator[Examp
     for method in options.method:
         drafts = apply_method(method, drafts, options)
     ids = {example.id for example in examples}
-    seen = {(example.id, example.context) for example in examples}
+    seen = {(example.id, context_key(example.context)) for example in examples}
     for draft in drafts:
         for example in assemble(draft):
-            if (example.id, example.context) not in seen:
-                seen.add((example.id, example.context))
+            key = example.id, context_key(example.context)
+            if key not in seen:
+                seen.add(key)
                 new_id = f"{example.id}{COPY_MARK}{'-'.join(options.method)}-{options.seed}-{draft.copy}"
                 while new_id in ids:  # the input may hold copies already
                     new_id += "+"
@@ -81,7 +87,7 @@ def make_copies(examples: Sequence[Example], options: Options) -> Iterator[Examp
                 yield replace(example, id=new_id)
 
 
-def check(options: Options) -> None:
+def check_options(options: Options) -> None:
     source, target = Path(options.input_file), options.output_file
     for path in source, target:
         if split := held_out_split(path):
@@ -101,7 +107,7 @@ def check(options: Options) -> None:
 
 def augment(options: Options) -> list[Example]:
     """Write the output file, and return the copies."""
-    check(options)
+    check_options(options)
     examples = read_examples(options.input_file, options.reading, training=True)
 
     from qa_utils.runtime import start_processes

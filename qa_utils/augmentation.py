@@ -18,15 +18,16 @@ NUMBER = (
     r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|forty|first|second|third|half|twice"
     r"|(?:thir|four|fif|six|seven|eigh|nine?)(?:th|teen|teenth|ty)|tenth|(?:dozen|hundred|thousand|[mb]illion)s?"
 )
+# A word that may change: in lower case, neither a negation nor a number, and without a hyphen or an apostrophe.
 PLAIN_WORD = rf"(?!(?:{NEGATION}|{NUMBER})\b)[a-z]+(?=[.,;:!?]?(?!\S))"
-# The first branch steps over the small words inside a name, as in "Bank of the West".
+# Consecutive plain words. The first branch skips the lower-case words inside a name, as in "Bank of the West".
 PLAIN_RUN = re.compile(
     r"(?<!\S)(?:\W?[A-Z]\S*(?: (?:of|the|and|for|in|on|upon|van|von|der|de|del|da|du|la|bin)){1,3}(?= [A-Z])"
     rf"|(?P<run>{PLAIN_WORD}(?: {PLAIN_WORD})*))"
 )
-CHANGED_SHARE = 0.3  # of a short text's words, as in nlpaug
+CHANGED_FRACTION = 0.3  # at most this fraction of a text's words changes, as in nlpaug
 # Only uninflected forms, since WordNet would put "buy" for "purchased".
-WORDNET_PARTS = {"NN": "n", "VB": "v", "JJ": "a", "RB": "r"}
+WORDNET_POS_TAGS = {"NN": "n", "VB": "v", "JJ": "a", "RB": "r"}
 FUNCTION_WORDS = {"have", "there", "here", "then", "only", "just", "even", "well", "other", "such", "much", "very"}
 MAX_TRANSLATED_CHARACTERS = 500  # translation models learn from single sentences, and ramble on longer text
 MAX_TRANSLATION_TOKENS = 256
@@ -55,36 +56,41 @@ class TranslationOptions:
 
 
 def swap_words(sentences: Sequence[str], max_changes: int) -> list[str]:
-    """Swap words with a neighbour, drawing on the global `random` as nlpaug does."""
+    """Swap words with a neighbour, using the global `random` as nlpaug does."""
     from nlpaug.augmenter.word import RandomWordAug
 
     augmenter = RandomWordAug("swap", tokenizer=str.split, reverse_tokenizer=" ".join)
-    return _change_runs(sentences, max_changes, augmenter, room=lambda words: len(words) // 2)
+    return _change_runs(sentences, max_changes, augmenter, capacity=lambda words: len(words) // 2)
 
 
 def replace_synonyms(sentences: Sequence[str], max_changes: int) -> list[str]:
-    """Replace words by WordNet synonyms, drawing on the global `random` as nlpaug does."""
+    """Replace words by WordNet synonyms, using the global `random` as nlpaug does."""
     from nlpaug.augmenter.word import SynonymAug
 
     fixed = {word for sentence in sentences for word in re.findall("[a-z]+", sentence) if not _synonyms(word)}
     augmenter = SynonymAug(tokenizer=str.split, reverse_tokenizer=" ".join, stopwords=fixed)
-    # nlpaug's own look-up offers every sense of a word, names among them, and downloads a tagger.
+    # Replace nlpaug's look-up, which returns synonyms of every sense, names included, and downloads a tagger.
     augmenter.model = SimpleNamespace(predict=_synonyms, pos_tag=lambda words: [(word, None) for word in words])
-    return _change_runs(sentences, max_changes, augmenter, room=lambda words: sum(word not in fixed for word in words))
+    return _change_runs(
+        sentences, max_changes, augmenter, capacity=lambda words: sum(word not in fixed for word in words)
+    )
 
 
 def _change_runs(
-    sentences: Sequence[str], max_changes: int, augmenter: Any, room: Callable[[list[str]], int]
+    sentences: Sequence[str], max_changes: int, augmenter: Any, capacity: Callable[[list[str]], int]
 ) -> list[str]:
-    """Spread the changes over runs of plain lower-case words. nlpaug sees nothing else, so it can harm nothing else."""
+    """Spread the changes over runs of plain words. nlpaug is given only those, so the rest of the text stays intact.
+
+    `capacity` says how many changes a run's words allow.
+    """
     places = [
         (index, match.start())
         for index, sentence in enumerate(sentences)
         for match in PLAIN_RUN.finditer(sentence)
         if match["run"]
-        for _ in range(room(match["run"].split()))
+        for _ in range(capacity(match["run"].split()))
     ]
-    wanted = math.ceil(CHANGED_SHARE * sum(len(sentence.split()) for sentence in sentences))
+    wanted = math.ceil(CHANGED_FRACTION * sum(len(sentence.split()) for sentence in sentences))
     changes = Counter(random.sample(places, min(wanted, max_changes, len(places))))
     changed = list(sentences)
     for (index, start), count in sorted(changes.items(), reverse=True):  # from the right, so that offsets hold
@@ -96,7 +102,7 @@ def _change_runs(
 
 
 def require_wordnet() -> None:
-    """Name a missing WordNet before nlpaug tries to download it unasked."""
+    """Report a missing WordNet before nlpaug tries to download it unasked."""
     from nltk.corpus import wordnet
 
     try:
@@ -117,7 +123,7 @@ def _synonyms(word: str) -> list[str]:
     """Plain words whose commonest sense is also the commonest sense of `word`."""
     from nltk.corpus import wordnet
 
-    part = WORDNET_PARTS.get(_part_of_speech(word))
+    part = WORDNET_POS_TAGS.get(_part_of_speech(word))
     senses = wordnet.synsets(word, part) if part and len(word) > 2 and word not in FUNCTION_WORDS else []
     if not senses or word not in senses[0].lemma_names():
         return []
@@ -131,19 +137,19 @@ def back_translate(sentences: Iterable[str], options: TranslationOptions) -> dic
     from qa_utils.runtime import map_in_parallel, pick_dtype, start_processes
 
     state = start_processes()
-    placement = state.device, pick_dtype(options.mixed_precision, state.device)
-    forward = load_translator(options.forward_model, options.forward_prefix, *placement)
-    backward = load_translator(options.backward_model, options.backward_prefix, *placement)
-    judge = load_judge(options.entailment_model, *placement)
+    device, dtype = state.device, pick_dtype(options.mixed_precision, state.device)
+    forward = load_translator(options.forward_model, options.forward_prefix, device, dtype)
+    backward = load_translator(options.backward_model, options.backward_prefix, device, dtype)
+    judge = load_judge(options.entailment_model, device, dtype)
 
-    def travel(batch: list[str]) -> list[tuple[str, str, float]]:
+    def round_trip(batch: list[str]) -> list[tuple[str, str, float]]:
         trips = backward(forward(batch))
         return list(zip(batch, trips, judge(batch, trips), strict=True))
 
     texts = sorted(sorted({text for text in sentences if len(text) <= MAX_TRANSLATED_CHARACTERS}), key=len)
-    # Padding sways rounding, so the batches are formed before they are shared between processes.
+    # Padding affects rounding, so form the batches first: the result is then the same on any number of processes.
     batches = [texts[start : start + options.batch_size] for start in range(0, len(texts), options.batch_size)]
-    results = map_in_parallel(lambda share: [travel(batch) for batch in share], batches, "translating")
+    results = map_in_parallel(lambda shard: [round_trip(batch) for batch in shard], batches, "translating")
     changed = [(text, trip, score) for batch in results for text, trip, score in batch if trip != text]
     kept = {
         text: trip for text, trip, score in changed if score >= options.min_entailment and facts(text) == facts(trip)

@@ -11,15 +11,18 @@ import nltk
 import pytest
 import torch
 import transformers
+from conftest import read_jsonl, write_records
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from nltk.corpus import wordnet
 
 import augment
 from qa_utils import augmentation
+from qa_utils.data.examples import Example
 from qa_utils.data.reader import read_examples
 from qa_utils.data.text import sentence_spans
 from qa_utils.errors import UserError
+from qa_utils.model.demonstrations import Retriever, make_pool
 
 METHODS = ["swap", "synonym", "back_translation"]
 CHAINS = [chain for length in (1, 2, 3) for chain in permutations(METHODS, length)]
@@ -346,3 +349,22 @@ def test_a_folder_whose_name_merely_ends_in_dev_holds_training_data(tmp_path):
     source = write(tmp_path / "web_dev/train.jsonl", [record("q", STORY, "Lin")])
     augment.main(flags(source, tmp_path / "out.jsonl", "swap"))
     assert (tmp_path / "out.jsonl").read_text(encoding="utf-8").count("\n") == 2
+
+
+def test_a_copy_that_differs_only_in_case_or_spacing_is_left_out(tmp_path, monkeypatch):
+    def shout(sentences, _):
+        return {sentence: sentence.upper().replace(" ", "  ") for sentence in sentences}
+
+    monkeypatch.setattr(augmentation, "back_translate", shout)
+    record = {"id": "q", "question": "Who?", "context": "Ada came. The road was long.", "answers": ["Ada"]}
+    source, target = write_records(tmp_path / "in.jsonl", [record]), tmp_path / "out.jsonl"
+    augment.main(["--input_file", source, "--output_file", str(target), "--method", "back_translation"])
+    assert [each["id"] for each in read_jsonl(target)] == ["q"]
+
+
+def test_demonstrations_from_nearly_the_same_context_are_not_shown():
+    first = Example("1", "Who came first?", "Ada came first. Bob came last.", spans=((0, 3),))
+    twin = Example("2", "Who came last?", "ADA came first! Bob came, last.", spans=((16, 19),))
+    other = Example("3", "Who came late?", "Eve came late.", spans=((0, 3),))
+    retriever = Retriever(make_pool([first, twin, other]), lambda texts: [text.split() for text in texts])
+    assert [shown.question for shown in retriever.similar(first)] == [other.question]

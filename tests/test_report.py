@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import report
-import run_moe
 from qa_utils import UserError
 from qa_utils.data.examples import Example
 from qa_utils.files import write_json
 from qa_utils.metrics import score_routes
-from qa_utils.predict.grading import grade
+from qa_utils.predict.grading import grade, mistakes
 from qa_utils.predict.mixture import Answer
 from qa_utils.predict.outputs import write_outputs
 from qa_utils.report import results
@@ -95,7 +94,7 @@ def test_routed_tables_set_the_reports_figures_beside_ours(tmp_path):
         "| Domain classifier | 75.00 | 98.43 | 75.00 | 99.45 |",
     } <= set(text.splitlines())
     for output in text, page:
-        assert "one-token answer" in output and "also picked the checkpoints" in output and "38.73 / 54.19" in output
+        assert "one-token answer" in output and "best epoch on dev" in output and "38.73 / 54.19" in output
         assert "Second report" not in output and "Scores by domain" not in output
 
 
@@ -177,7 +176,7 @@ def test_passages_mark_exactly_the_two_spans(ends):
     context = "".join(chr(0x4E00 + at) for at in range(601))
     answer, gold = (context[min(two) : min(max(two), min(two) + 200) + 1] for two in (ends[:2], ends[2:]))
     example, given_answer = pair(answer, gold, context)
-    for mistake in run_moe.mistakes(grade([example], [given_answer])):
+    for mistake in mistakes(grade([example], [given_answer])):
         passages = results.passages(mistake)
         assert all("".join(text for _, text in passage) in context for passage in passages)
         for name, span in {"predicted": answer, "gold": gold}.items():

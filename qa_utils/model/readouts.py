@@ -16,7 +16,7 @@ from qa_utils.model.checkpoints import Checkpoint, first_position
 from qa_utils.model.prompts import Prompt, label_words
 
 READOUT_FILE = "readout.safetensors"
-# Times 1 / sqrt(width). At full size an untrained mask would drown the query that a QA model's head supplies.
+# Scales the mask's part of the pointer's query, so that at the start the part from the QA head dominates.
 POINTER_SCALE = 0.25
 
 
@@ -45,24 +45,24 @@ class Readout(nn.Module):
         self.points = Prompt.of(checkpoint).readout == "pointer"
         if self.points:
             self.query = nn.Parameter(torch.zeros(2, config.hidden_size))
-        else:  # a copy of the label words' rows, since the vocabulary's are tied to embeddings that may be frozen
+        else:  # train a copy of the label words' output rows: the originals are tied to embeddings that may be frozen
             labels = label_words(checkpoint.tokenizer, config.max_position_embeddings - first_position(config))
             words = checkpoint.model.get_output_embeddings()
             self.words = nn.Parameter(words.weight[labels])
             self.bias = nn.Parameter(torch.zeros(len(labels)) if words.bias is None else words.bias[labels])
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        masks = [
+        mask_positions = [
             start + np.flatnonzero(window.input_ids[: window.context_start] == self.mask)
             for start, window in zip(batch.starts, batch.windows, strict=True)
         ]
-        states = self.transform(hidden[batch.tensor(masks)])  # (windows, 2, width)
+        states = self.transform(hidden[batch.tensor(mask_positions)])  # (windows, 2, width)
         if self.points:
             queries = states * (POINTER_SCALE / states.shape[-1] ** 0.5) + self.query
             return batch.unpad(batch.pad(hidden) @ queries.transpose(1, 2))
-        # Normalised here, over all label words, because the words past a window's end have no token to carry them.
-        likelihoods = nn.functional.linear(states, self.words, self.bias).float().log_softmax(-1)
-        return batch.unpad(likelihoods.transpose(1, 2)[:, : max(batch.lengths)])
+        # Take the softmax over all label words here, before those past the window's end are cut off.
+        log_probabilities = nn.functional.linear(states, self.words, self.bias).float().log_softmax(-1)
+        return batch.unpad(log_probabilities.transpose(1, 2)[:, : max(batch.lengths)])
 
     def save(self, folder: Path) -> None:
         save_file(dict(self.named_parameters(recurse=False)), folder / READOUT_FILE)
@@ -71,8 +71,8 @@ class Readout(nn.Module):
     def load(cls, checkpoint: Checkpoint) -> "Readout":
         readout = cls(checkpoint)
         try:
-            own = load_file(cached_file(checkpoint.name, READOUT_FILE))
-            readout.load_state_dict(readout.transform.state_dict(prefix="transform.") | own)
+            weights = load_file(cached_file(checkpoint.name, READOUT_FILE))
+            readout.load_state_dict(readout.transform.state_dict(prefix="transform.") | weights)
         except (OSError, SafetensorError, RuntimeError) as error:
             raise UserError(f"{checkpoint.name} is broken: cannot load {READOUT_FILE}: {error}") from error
         return readout

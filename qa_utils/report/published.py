@@ -2,7 +2,7 @@
 
 ABSENT = "–"
 
-# Folder: label, dev EM / F1, test EM / F1.
+# The first report's Table 2. For each result folder: its label, dev EM / F1 and test EM / F1.
 ROUTED = {
     "baseline": ("Baseline", "34.55 / 50.28", ABSENT),
     "bt": ("Back-translation (BT)", "32.46 / 47.45", ABSENT),
@@ -19,7 +19,7 @@ ROUTED = {
 }
 
 DOMAINS = {"duorc": "DuoRC", "race": "RACE", "relation_extraction": "RE"}
-# The generalist's folder: its dev EM / F1 on each of DOMAINS, then each expert's on its own.
+# Table 3. For each generalist's result folder: its dev EM / F1 on each of DOMAINS, then each expert's on its domain.
 BY_DOMAIN = {
     "baseline": (
         ("30.16 / 40.84", "18.75 / 35.26", "54.69 / 74.60"),
@@ -39,16 +39,17 @@ BY_DOMAIN = {
     ),
 }
 
+# Table 4.
 GATE_ACCURACY = {"dev": "98.43", "test": "99.45"}
 
-# As ROUTED. The report prints its test columns the other way round, F1 first.
+# The second report's table, laid out like ROUTED. The report itself prints F1 before EM in its test columns.
 BLENDED = {
     "single": ("Baseline", "31.85 / 46.94", ABSENT),
     "equal_weights": ("Mixture with equal weights", "33.25 / 49.60", "40.80 / 58.90"),
     "mlp": ("Mixture with a trained MLP", "34.35 / 50.65", ABSENT),
     "mlp_tuned": ("MLP mixture with grid search", "34.55 / 50.95", "40.94 / 59.08"),
 }
-# Folder: the report's training time, and how the names start of the models that the row needs.
+# For each result folder: the report's training time, and the path prefixes of the models that the row needs.
 BLENDED_TIMES = {
     "single": ("2h 30m", ("models/default/generalist",)),
     "equal_weights": ("10h 30m", ("models/default/generalist", "models/default/experts/")),

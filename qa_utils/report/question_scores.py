@@ -17,11 +17,11 @@ class QuestionScores:
     questions: list[tuple[str, str]]  # id and context checksum; the id alone may repeat in another file
     domains: np.ndarray
     values: np.ndarray  # (questions, 2): EM and F1, from 0 to 100
-    scores: np.ndarray
+    scores: np.ndarray  # the model's confidence in each answer, from 0 to 1
 
     def rows(self, chosen: Sequence[int]) -> "QuestionScores":
         return QuestionScores(
-            [self.questions[at] for at in chosen], self.domains[chosen], self.values[chosen], self.scores[chosen]
+            [self.questions[index] for index in chosen], self.domains[chosen], self.values[chosen], self.scores[chosen]
         )
 
     def by_domain(self) -> dict[str, "QuestionScores"]:
@@ -30,9 +30,9 @@ class QuestionScores:
 
     def shared_with(self, other: "QuestionScores") -> tuple["QuestionScores", "QuestionScores"]:
         """Both sides' rows for the questions that both have, in one order."""
-        theirs = {question: at for at, question in enumerate(other.questions)}
-        mine = [at for at, question in enumerate(self.questions) if question in theirs]
-        return self.rows(mine), other.rows([theirs[self.questions[at]] for at in mine])
+        other_indices = {question: index for index, question in enumerate(other.questions)}
+        mine = [index for index, question in enumerate(self.questions) if question in other_indices]
+        return self.rows(mine), other.rows([other_indices[self.questions[index]] for index in mine])
 
     def gain_over(self, other: "QuestionScores") -> "QuestionScores":
         mine, theirs = self.shared_with(other)

@@ -60,14 +60,14 @@ class Result:
 
     def add_answer(self, answer: Record) -> None:
         if answer["gate_confidence"] is not None:
-            place = min(int(answer["gate_confidence"] * BINS), BINS - 1)
-            self.confidences[place] += 1
-            self.to_generalist[place] += answer["expert"] == GENERALIST
+            bin_index = min(int(answer["gate_confidence"] * BINS), BINS - 1)
+            self.confidences[bin_index] += 1
+            self.to_generalist[bin_index] += answer["expert"] == GENERALIST
 
     def add_mistake(self, mistake: Record) -> None:
-        kind = kind_of(mistake, self.confusion)
+        kind = mistake_kind(mistake, self.confusion)
         self.mistakes[kind] += 1
-        # The lowest hashes are a fair sample, and tend to be the same questions for every model.
+        # Keep the lowest hashes of the ids: a random sample that tends to show the same questions for every model.
         shown, rank = self.shown[kind], digest([mistake["id"]])
         if len(shown) < SHOWN_MISTAKES or rank < shown[-1]["rank"]:
             texts = {key: clip(str(mistake[key] or "")) for key in ("id", "question", "true_domain", "expert")}
@@ -89,12 +89,12 @@ class Training:
 
 @dataclass(frozen=True)
 class Folder:
-    """All that lies under one folder, by its path from there."""
+    """The results and trained models under one folder, by their relative paths."""
 
     name: str
     results: dict[str, Result]
     trainings: dict[str, Training]
-    seconds: dict[str, int]  # what each of a chain's models took
+    seconds: dict[str, int]  # the training time of each model of a reproduction chain
 
 
 def clip(text: str) -> str:
@@ -102,7 +102,7 @@ def clip(text: str) -> str:
     return text if len(text) <= LONGEST_TEXT else f"{text[:half]} … {text[-half:]}"
 
 
-def kind_of(mistake: Record, gate_domains: dict[str, Any]) -> str:
+def mistake_kind(mistake: Record, gate_domains: dict[str, Any]) -> str:
     true_domain, predicted, gold = mistake["true_domain"], mistake.get("predicted"), mistake.get("gold")
     if true_domain in gate_domains and mistake["expert"] not in (true_domain, GENERALIST):
         return "wrong expert"
@@ -110,7 +110,7 @@ def kind_of(mistake: Record, gate_domains: dict[str, Any]) -> str:
         return "no answer given"
     if not mistake["answers"]:
         return "no answer expected"
-    # Words first, since scores compare words, and an answer may occur in more places than were labelled.
+    # Compare words before offsets, as the metric does: an answer may occur in more places than were labelled.
     answer, *golds = (f" {' '.join(answer_words(text))} " for text in [predicted["excerpt"][1], *mistake["answers"]])
     if any(text in answer for text in golds):
         return "too long"
@@ -122,7 +122,10 @@ def kind_of(mistake: Record, gate_domains: dict[str, Any]) -> str:
 
 
 def passages(mistake: Record) -> list[list[tuple[str, str]]]:
-    """The text around the predicted and the gold span, as (marks, text) pieces. One passage, if it holds both."""
+    """The text around the predicted and the gold span, as (highlight classes, text) pieces.
+
+    Both spans share one passage if they are close enough.
+    """
     spans = {name: mistake[name] for name in ("predicted", "gold") if name in mistake}
     found = []
     for span in spans.values():
@@ -140,7 +143,8 @@ def passages(mistake: Record) -> list[list[tuple[str, str]]]:
 
 
 @contextmanager
-def naming_faults(where: object) -> Iterator[None]:
+def errors_naming(where: object) -> Iterator[None]:
+    """Turn the errors that a malformed file causes into a UserError that says where it is."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -150,14 +154,14 @@ def naming_faults(where: object) -> Iterator[None]:
 
 @contextmanager
 def opened_json(path: Path) -> Iterator[Record]:
-    with naming_faults(path):
+    with errors_naming(path):
         yield json.loads(path.read_bytes())
 
 
 def for_each_line(path: Path, use: Callable[[Record], None]) -> None:
     with path.open("rb") as lines:
         for number, line in enumerate(lines, start=1):
-            with naming_faults(f"{path}, line {number}"):
+            with errors_naming(f"{path}, line {number}"):
                 use(json.loads(line))
 
 
@@ -179,18 +183,20 @@ def read_result(folder: Path) -> Result:
 
 
 def read_question_scores(path: Path) -> QuestionScores | None:
-    questions, domains, figures = [], [], []
+    questions, domains, values = [], [], []
 
     def add(row: Record) -> None:
         questions.append((str(row["id"]), str(row["context"])))
         domains.append(str(row["domain"]))
-        figures.append([float(row[key]) for key in ("exact_match", "f1", "score")])
-        if not all(0 <= figure <= 1 for figure in figures[-1]):
+        values.append([float(row[key]) for key in ("exact_match", "f1", "score")])
+        if not all(0 <= value <= 1 for value in values[-1]):
             raise ValueError("its figures must lie between 0 and 1")
 
     for_each_line(path, add)
-    table = np.array(figures)
-    return QuestionScores(questions, np.array(domains), 100 * table[:, :2], table[:, 2]) if figures else None
+    if not values:
+        return None
+    table = np.array(values)
+    return QuestionScores(questions=questions, domains=np.array(domains), values=100 * table[:, :2], scores=table[:, 2])
 
 
 def read_training(folder: Path) -> Training:
@@ -210,17 +216,17 @@ def read_folder(root: Path) -> Folder:
     if not root.is_dir():
         raise UserError(f"{root}: no such folder")
 
-    def holding(name: str) -> dict[str, Path]:
+    def folders_with(name: str) -> dict[str, Path]:
         folders = sorted(path.parent for path in root.rglob(name))
         return {path.relative_to(root).as_posix() if path != root else root.resolve().name: path for path in folders}
 
-    results = {name: read_result(path) for name, path in holding("answers.jsonl").items()}
-    finished = {name: path for name, path in holding("history.json").items() if path.parent.name != IN_PROGRESS}
+    results = {name: read_result(path) for name, path in folders_with("answers.jsonl").items()}
+    finished = {name: path for name, path in folders_with("history.json").items() if path.parent.name != IN_PROGRESS}
     if not results and not finished:
         raise UserError(f"{root} holds neither answers of run_moe.py (answers.jsonl) nor a finished training run")
     seconds = {}
     for name in finished:
         if (stamp := root / "stamps" / name).is_file() and not stamp.read_bytes().endswith(b"not timed\n"):
-            with naming_faults(stamp):
+            with errors_naming(stamp):
                 seconds[name] = int(stamp.read_bytes().split()[-2])
     return Folder(str(root), results, {name: read_training(path) for name, path in finished.items()}, seconds)
