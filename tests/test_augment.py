@@ -11,7 +11,6 @@ import nltk
 import pytest
 import torch
 import transformers
-from conftest import read_jsonl, write_records
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from nltk.corpus import wordnet
@@ -356,10 +355,8 @@ def test_a_copy_that_differs_only_in_case_or_spacing_is_left_out(tmp_path, monke
         return {sentence: sentence.upper().replace(" ", "  ") for sentence in sentences}
 
     monkeypatch.setattr(augmentation, "back_translate", shout)
-    record = {"id": "q", "question": "Who?", "context": "Ada came. The road was long.", "answers": ["Ada"]}
-    source, target = write_records(tmp_path / "in.jsonl", [record]), tmp_path / "out.jsonl"
-    augment.main(["--input_file", source, "--output_file", str(target), "--method", "back_translation"])
-    assert [each["id"] for each in read_jsonl(target)] == ["q"]
+    written = run(tmp_path, [record("q", "Ada came. The road was long.", "Ada")], "back_translation")
+    assert [each["id"] for each in written] == ["q"]
 
 
 def test_demonstrations_from_nearly_the_same_context_are_not_shown():
