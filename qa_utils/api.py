@@ -1,5 +1,6 @@
 """The Python API. Every script imports this module, so PyTorch is imported only by `load`."""
 
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -39,6 +40,20 @@ class Reply(Candidate):
     n_best: list[Candidate]
 
 
+@dataclass(frozen=True)
+class Finding:
+    """An answer and its source. The fields are those of a sheet's row."""
+
+    answer: str
+    value: str
+    score: float
+    document: Path
+    page: str
+    evidence: str
+    start: int
+    end: int
+
+
 class Answerer:
     def __init__(self, mixture: "Mixture") -> None:
         self.mixture = mixture
@@ -60,6 +75,39 @@ class Answerer:
                 raise UserError(f"question {number}: the question and each context must be text")
             examples.append(Example.asked(question, texts, str(number)))
         return [_reply(*pair) for pair in zip(examples, self.mixture.answer(examples), strict=True)]
+
+    def ask_documents(
+        self, question: str, documents: str | Path | Sequence[str | Path], top_k: int = 5, encoding: str = "utf-8"
+    ) -> list[Finding]:
+        """The best answers in files and folders, best first. Warns of each file that could not be read in full."""
+        from qa_utils.data.document_files import find_documents
+        from qa_utils.data.values import value_of
+        from qa_utils.predict.extraction import answer_documents
+
+        if not isinstance(question, str) or not isinstance(top_k, int) or top_k < 1:
+            raise UserError("the question must be text, and top_k a whole number of at least 1")
+        given = [documents] if isinstance(documents, str | Path) else _listed(documents, "documents")
+        paths = find_documents([Path(path) for path in given])
+        best: list[Finding] = []
+        for answered in answer_documents(self.mixture, paths, [Example.asked(question, []).question], encoding):
+            document = answered.document
+            if document.status:
+                warnings.warn(f"{answered.path}: {document.status}", stacklevel=2)
+            for start, end, score in answered.cells[0].answers:
+                answer = document.text[start:end]
+                finding = Finding(
+                    answer=answer,
+                    value=value_of(answer),
+                    score=score,
+                    document=answered.path,
+                    page=document.page_at(start),
+                    evidence=document.evidence_for((start, end)),
+                    start=start,
+                    end=end,
+                )
+                best.append(finding)
+            best = sorted(best, key=lambda finding: -finding.score)[:top_k]
+        return best
 
 
 def _listed(values: Any, what: str) -> list[Any]:

@@ -5,10 +5,12 @@ import zipfile
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
 from qa_utils.data.pdf_pages import read_pdf, without_margins
+from qa_utils.data.text import sentence_spans
 from qa_utils.errors import UserError
 from qa_utils.files import digest
 
@@ -18,13 +20,14 @@ TEXT_SUFFIXES, MARKDOWN_SUFFIXES = (".txt", ".text", ""), (".md", ".markdown")
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 SUFFIXES = (*TEXT_SUFFIXES, *MARKDOWN_SUFFIXES, *HTML_SUFFIXES, ".pdf", ".docx")
 NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")  # no workbook can hold these
+EVIDENCE_REACH = 200  # characters on each side of an answer
 OLE_MAGIC = b"\xd0\xcf\x11\xe0"
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
-    sections: tuple[tuple[int, str], ...] = ()
+    sections: Sequence[tuple[int, str]] = ()
     """Where each page begins and its number or, in a document without pages, each heading and its words."""
     status: str = ""
     """The parts that could not be read."""
@@ -33,8 +36,27 @@ class Document:
         index = bisect_right(self.sections, offset, key=lambda section: section[0])
         return self.sections[index - 1][1] if index else ""
 
+    def evidence_for(self, span: tuple[int, int]) -> str:
+        """The sentences that a span lies in, on one line, and cut short where they run far past it."""
+        start, end = span
+        first, last = max(0, start - 2 * EVIDENCE_REACH), end + 2 * EVIDENCE_REACH
+        sentences = [(first + a, first + b) for a, b in sentence_spans(self.text[first:last])]
+        edges = [edge for a, b in sentences if a < end and start < b for edge in (a, b)]
+        before, after = self.text[min([start, *edges]) : start], self.text[end : max([end, *edges])]
+        if len(before) > EVIDENCE_REACH:
+            before = "… " + re.sub(r"^\S{0,30}\s", "", before[-EVIDENCE_REACH:])
+        if len(after) > EVIDENCE_REACH:
+            after = re.sub(r"\s\S{0,30}$", "", after[:EVIDENCE_REACH]) + " …"
+        return " ".join((before + self.text[start:end] + after).split())
+
+    def source_of(self, span: tuple[int, int]) -> dict[str, str]:
+        """A span's `page` and `evidence` columns."""
+        return {"page": self.page_at(span[0]), "evidence": self.evidence_for(span)}
+
+    @cached_property
     def fingerprint(self) -> str:
-        return digest([self.text])[:10]
+        """Of the words alone, so that other line breaks are no change. Empty if nothing was read."""
+        return digest([" ".join(self.text.split())])[:10] if self.text else ""
 
 
 def read_document(path: Path, encoding: str = "utf-8") -> Document:
@@ -70,8 +92,8 @@ def _read_by_suffix(path: Path, encoding: str) -> Document:
     if suffix in HTML_SUFFIXES:
         from w3lib.encoding import html_to_unicode
 
-        return _from_html(html_to_unicode(None, path.read_bytes(), default_encoding=encoding)[1])
-    text = _read_text(path, encoding)
+        return _from_html(html_to_unicode(None, path.read_bytes())[1])
+    text = read_text(path, encoding, "--document_encoding")
     if suffix in MARKDOWN_SUFFIXES:
         from markdown_it import MarkdownIt
 
@@ -84,8 +106,8 @@ def _check_size(size: int) -> None:
         raise UserError(f"too long: over the limit of {MAX_MARKUP_BYTES // 10**6} MB of text and markup; split it")
 
 
-def _read_text(path: Path, encoding: str) -> str:
-    advice = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16"
+def read_text(path: Path, encoding: str, flag: str) -> str:
+    advice = f"save it as UTF-8, or give {flag}, such as cp1252 or utf-16"
     try:
         text = path.read_text(encoding=encoding).removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:

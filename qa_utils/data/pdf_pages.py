@@ -105,12 +105,14 @@ def without_margins(pages: Sequence[str]) -> list[str]:
                 if not repeated:
                     break
                 dropped.add(at)
-                if any(map(str.isalpha, repeated[0])):
-                    last_seen[repeated[0]] = number, page[at]
+                is_page_number = "\0" in repeated[0] and not any(map(str.isalpha, repeated[0]))
+                if not is_page_number:
+                    last_seen[repeated[0]] = number, at
         bodies.append("\n".join(line for at, line in enumerate(page) if at not in dropped).strip())
-    for number, line in last_seen.values():
-        if bodies[number] and line.strip() not in bodies[0]:
-            bodies[number] += f"\n\n{line}"
+    on_first_page = set(bodies[0].splitlines()) if bodies else set()
+    for number, at in sorted(set(last_seen.values())):
+        if lines[number][at] not in on_first_page:
+            bodies[number] += f"\n{lines[number][at]}"
     return bodies
 
 

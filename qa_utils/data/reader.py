@@ -54,6 +54,8 @@ class ReadOptions:
     """Leave out and count faulty records, such as one whose answer is not in its context, instead of stopping."""
     encoding: str = "utf-8"
     """The encoding of CSV and TSV files, such as cp1252 or utf-16. JSON is always UTF-8."""
+    document_encoding: str = "utf-8"
+    """The encoding of the text and Markdown documents that a sheet names."""
 
 
 class InputRow(NamedTuple):
@@ -101,7 +103,7 @@ def read_examples(
     context_column = column_key(options.context_column or "context")
     if head and is_sheet(head[0][1], [context_column, context_column.partition(".")[0], *USUAL_COLUMNS["context"]]):
         sheet = sheet_rows(_whole_sheet_rows(source, records, options), options.question_column, options.answer_column)
-        return read_sheet(source, sheet, encoding=options.encoding, domain=domain, training=training)
+        return read_sheet(source, sheet, encoding=options.document_encoding, domain=domain, training=training)
     return _read_questions(source, records, options, domain, training, rows)
 
 

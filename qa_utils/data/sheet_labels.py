@@ -9,7 +9,7 @@ from qa_utils.data.documents import Document, read_document
 from qa_utils.data.examples import Example
 from qa_utils.data.placing import is_same_value, place_label
 from qa_utils.data.sheets import NONE, Row, group_cells, text_digest
-from qa_utils.data.values import readings
+from qa_utils.data.values import readings, value_of
 from qa_utils.errors import UserError
 from qa_utils.files import digest
 
@@ -29,11 +29,11 @@ def read_sheet(source: str, rows: Iterable[Row], *, encoding: str, domain: str |
     for name, cells in sorted(documents.items()):
         for row in (row for cell in cells.values() for row in cell):
             if row.mark is None:
-                problems.append(f"{_describe(row)}: `checked` says {row['checked']!r:.40}; put x, or leave it empty")
-            elif "checked" in row.cells and not row.mark and is_edited(row):
-                unchecked.append(_describe(row))
+                problems.append(f"{describe(row)}: `checked` says {row['checked']!r:.40}; put x, or leave it empty")
+            elif "checked" in row.cells and not row["checked"] and is_edited(row):
+                unchecked.append(describe(row))
         wanted = [cell for _, cell in sorted(cells.items()) if wants_all or _label_rows(cell)]
-        problems += [f"{_describe(cell[0])}: {_lack(cell[0])}" for cell in wanted if _lack(cell[0])]
+        problems += [f"{describe(cell[0])}: {_lack(cell[0])}" for cell in wanted if _lack(cell[0])]
         wanted = [cell for cell in wanted if not _lack(cell[0]) and all(row.mark is not None for row in cell)]
         if not wanted:
             continue
@@ -42,7 +42,7 @@ def read_sheet(source: str, rows: Iterable[Row], *, encoding: str, domain: str |
         except UserError as error:
             unread.append(f"{name}: {error}")
             continue
-        fingerprint = document.fingerprint()
+        fingerprint = document.fingerprint
         if any(row.written and row.written.document not in ("", fingerprint) for cell in wanted for row in cell):
             changed.append(name)
         for cell in wanted:
@@ -87,7 +87,7 @@ def log_list(title: str, lines: Sequence[str]) -> None:
         log("\n  ".join([f"{title}:", *lines[:LISTED], *more]))
 
 
-def _describe(row: Row) -> str:
+def describe(row: Row) -> str:
     return f"{row.place} ({row.document}, {row['question']!r:.80})"
 
 
@@ -96,19 +96,25 @@ def _lack(row: Row) -> str:
 
 
 def _label_rows(cell: Sequence[Row]) -> list[Row]:
-    return [row for row in cell if (row.mark if "checked" in row.cells else _label(row))]
+    return [row for row in cell if (row.mark if "checked" in row.cells else label_of(row))]
 
 
-def _label(row: Row) -> str:
+def label_of(row: Row) -> str:
     """The row's answer or, where a person corrected the value alone, that value."""
     if not row["answer"] or (not row.is_changed("answer") and is_edited(row)):
         return row["value"] if row.is_changed("value") else ""
     return row["answer"]
 
 
-def _means_none(row: Row, text: str) -> bool:
+def accepted(cell: Sequence[Row]) -> list[tuple[Row, str]]:
+    """A cell's checked rows or, if it has none, all its rows; each with the value that it stands for."""
+    rows = [row for row in cell if row.mark] or cell
+    return [(row, value_of(label_of(row))) for row in rows]
+
+
+def means_none(row: Row, text: str) -> bool:
     """A document may itself say "None", as under "Allergies", and then the offsets show it."""
-    label, span = _label(row), row.span
+    label, span = label_of(row), row.span
     return label.upper() == NONE and not (span and text[span[0] : span[1]] == label)
 
 
@@ -117,22 +123,22 @@ def _cell_labels(
 ) -> tuple[tuple[str, ...] | None, tuple[Span, ...], list[str]]:
     """The cell's answers (None if it has no usable label), their spans, and what was wrong."""
     rows, text = _label_rows(cell), document.text
-    answering = [row for row in rows if not _means_none(row, text)]
+    answering = [row for row in rows if not means_none(row, text)]
     if not answering:
         return (), (), []
     if len(answering) < len(rows):
-        return None, (), [f"{_describe(rows[0])}: the cell has both NONE and an answer; keep one"]
+        return None, (), [f"{describe(rows[0])}: the cell has both NONE and an answer; keep one"]
     spans: set[Span] = set()
     unplaced, faults = [], []
     for row in answering:
-        if not _label(row):
-            faults.append(f"{_describe(row)}: it is checked but empty; type the answer, or NONE")
+        if not label_of(row):
+            faults.append(f"{describe(row)}: it is checked but empty; type the answer, or NONE")
             continue
         try:
-            spans.update(place_label(_label(row), text, row.span))
+            spans.update(place_label(label_of(row), text, row.span))
         except UserError as error:
-            faults.append(f"{_describe(row)}: {error}")
-            unplaced.append(_label(row))
+            faults.append(f"{describe(row)}: {error}")
+            unplaced.append(label_of(row))
     answers = [text[start:end] for start, end in sorted(spans)] + ([] if training else sorted(unplaced))
     return tuple(dict.fromkeys(answers)) or None, tuple(sorted(spans)), faults
 

@@ -2,15 +2,17 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qa_utils.data.formats import Record, column_key
+from qa_utils.data.layouts import Record
+from qa_utils.data.tables import column_key
 from qa_utils.files import digest
 
 NONE = "NONE"
+SHEET_SUFFIXES = (".xlsx", ".csv")
 COLUMNS = (
     "document",
     "question",
@@ -43,7 +45,7 @@ class Row:
 
     @classmethod
     def read(cls, place: str, record: Mapping[str, Any]) -> "Row":
-        return cls({name: _unescape(_as_text(value)) for name, value in record.items() if name}, place)
+        return cls({name: unescape(_as_text(value)) for name, value in record.items() if name}, place)
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "").strip()
@@ -126,12 +128,12 @@ def group_cells(rows: Iterable[Row]) -> dict[str, dict[str, list[Row]]]:
     return documents
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def write_csv(path: Path, rows: Iterable[Row], own_columns: Mapping[str, str]) -> None:
     # Without the byte order mark, Excel does not read the file as UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(_escaped(header))
-        writer.writerows(map(_escaped, rows))
+        writer.writerow(_escaped([*COLUMNS, *own_columns.values()]))
+        writer.writerows(_escaped(row.cells.get(column, "") for column in (*COLUMNS, *own_columns)) for row in rows)
 
 
 def _escaped(cells: Iterable[str]) -> Iterator[str]:
@@ -141,7 +143,7 @@ def _escaped(cells: Iterable[str]) -> Iterator[str]:
         yield f"'{cell}" if is_formula else cell
 
 
-def _unescape(cell: str) -> str:
+def unescape(cell: str) -> str:
     return cell.removeprefix("'") if FORMULA_START.match(cell) else cell
 
 
