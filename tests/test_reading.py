@@ -421,6 +421,12 @@ def test_offsets_that_were_counted_otherwise(read, piece, count):
     assert read(doccano(piece * 2 + " Mara Quill runs it.", start, start + 10))[0].answers == ("Mara Quill",)
 
 
+@pytest.mark.parametrize("spans", [[[19.0, 22.0]], [[16, 19]], [[900, 903]]])
+def test_mrqa_spans_are_checked_against_their_text(read, spans):
+    question = mrqa("a", "Q?", "1956", 19) | {"detected_answers": [{"text": "1956", "char_spans": spans}]}
+    assert read(lines({"context": CONTEXT, "qas": [question]}))[0].spans == ((19, 23),)
+
+
 def test_a_prediction_needs_no_sound_offsets(read):
     odd = lines({"context": "short", "qas": [mrqa("a", "Q?", "1956", 19)]}) + row("1956", "soon")
     assert [e.answers for e in read(odd + doccano("short", 50, 54), training=False)] == [("1956",), ("1956",), None]

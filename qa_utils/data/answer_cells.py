@@ -4,13 +4,14 @@ import ast
 import json
 import math
 import re
+from collections import Counter
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from qa_utils.data.answer_spans import GivenAnswer, Span, marked_span
+from qa_utils.data.answer_spans import GivenAnswer, Span, locate, marked_span
 from qa_utils.data.examples import valid_text
 from qa_utils.data.tables import column_key
 from qa_utils.errors import UserError
@@ -64,17 +65,31 @@ def _marked_answer(span: dict[str, Any], context: str, strict: bool) -> GivenAns
     return GivenAnswer(context[start:end], start, end)
 
 
-def mrqa_spans(detected: Any, context: str) -> list[Span]:
+def mrqa_spans(detected: Any, context: str, notes: Counter[str]) -> list[Span]:
     """The spans of MRQA's `detected_answers`, whose ends are inclusive; none if they make no sense."""
-    with suppress(KeyError, TypeError, ValueError, OverflowError):
+    spans = []
+    try:
         if isinstance(detected, dict):  # the Hub's copy keeps lists by column
-            lists = [list(zip(spans["start"], spans["end"], strict=True)) for spans in detected["char_spans"]]
+            lists = [list(zip(each["start"], each["end"], strict=True)) for each in detected["char_spans"]]
+            answers = list(zip_longest(detected.get("text", []), lists))
         else:
-            lists = [answer["char_spans"] for answer in detected]
-        pairs = np.concatenate([np.array(spans, dtype=int).reshape(-1, 2) for spans in lists]).tolist()
-        if all(0 <= start <= last < len(context) for start, last in pairs):
-            return [(start, last + 1) for start, last in pairs]
-    return []
+            answers = [(answer.get("text"), answer["char_spans"]) for answer in detected]
+        for text, pairs in answers:
+            for start, last in np.reshape(pairs, (-1, 2)).tolist():
+                start, last = int(float(start)), int(float(last))
+                fits = 0 <= start <= last < len(context)
+                if fits and (not text or _letters(context[start : last + 1]) == _letters(text)):
+                    spans.append((start, last + 1))
+                elif text:
+                    spans += locate(context, GivenAnswer(text, max(0, start)), notes)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError):
+        return []
+    return spans
+
+
+def _letters(text: str) -> str:
+    """MRQA's texts differ from their spans in case, articles and punctuation."""
+    return re.sub(r"\b(?:a|an|the)\b|[\W_]", "", text.lower())
 
 
 def _literal(cell: str) -> Any:

@@ -8,7 +8,7 @@ from qa_utils.data.tables import column_key
 Record = dict[str, Any]
 ANSWER_COLUMNS = ("answers", "answer", "answer_text")
 # The fields that hold a list of the next level, and what an item is called in messages.
-LEVELS = {"data": "record", "paragraphs": "paragraph", "qas": "question"}
+LEVELS = {"data": "record", "paragraphs": "paragraph", "qas": "entry"}
 
 
 def flatten(place: str, value: Any, question_columns: set[str], noun: str = "record") -> Iterator[tuple[str, Record]]:

@@ -20,7 +20,7 @@ IN_DOMAIN = ("squad", "newsqa", "nat_questions")
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitSource:
     """The questions from `start` to `stop` of one MRQA file, in file order, or a fixed sample of `size`."""
 
     file: str
@@ -35,51 +35,51 @@ def sample(positions: range, size: int | None) -> set[int]:
     return set(sorted(positions, key=lambda position: digest([position]))[:size])
 
 
-def few_shot_cuts(name: str, md5: str, train: int, dev: int, test: int) -> dict[str, Cut]:
+def few_shot_splits(name: str, md5: str, train: int, dev: int, test: int) -> dict[str, SplitSource]:
     file = f"dev/{name}.jsonl.gz"
     return {
-        "train": Cut(file, md5, 0, train),
-        "dev": Cut(file, md5, train, train + dev),
-        "test": Cut(file, md5, train + dev, train + dev + test),
+        "train": SplitSource(file, md5, 0, train),
+        "dev": SplitSource(file, md5, train, train + dev),
+        "test": SplitSource(file, md5, train + dev, train + dev + test),
     }
 
 
-def in_domain_cuts(name: str, train_md5: str, train: int, dev_md5: str, dev: int) -> dict[str, Cut]:
+def in_domain_splits(name: str, train_md5: str, train: int, dev_md5: str, dev: int) -> dict[str, SplitSource]:
     return {
-        "train": Cut(f"train/{name}.jsonl.gz", train_md5, 0, train, size=50_000),
-        "dev": Cut(f"dev/{name}.jsonl.gz", dev_md5, 0, dev),
+        "train": SplitSource(f"train/{name}.jsonl.gz", train_md5, 0, train, size=50_000),
+        "dev": SplitSource(f"dev/{name}.jsonl.gz", dev_md5, 0, dev),
     }
 
 
 BENCHMARK = {
-    "duorc": few_shot_cuts("DuoRC.ParaphraseRC", "b325c0ad2fa10e699136561ee70c5ddd", 127, 126, 1_248),
-    "race": few_shot_cuts("RACE", "ba8063647955bbb3ba63e9b17d82e815", 127, 128, 419),
-    "relation_extraction": few_shot_cuts("RelationExtraction", "266be75954fcb31b9dbfa9be7a61f088", 127, 128, 2_693),
-    "squad": in_domain_cuts(
+    "duorc": few_shot_splits("DuoRC.ParaphraseRC", "b325c0ad2fa10e699136561ee70c5ddd", 127, 126, 1_248),
+    "race": few_shot_splits("RACE", "ba8063647955bbb3ba63e9b17d82e815", 127, 128, 419),
+    "relation_extraction": few_shot_splits("RelationExtraction", "266be75954fcb31b9dbfa9be7a61f088", 127, 128, 2_693),
+    "squad": in_domain_splits(
         "SQuAD", "efd6a551d2697c20a694e933210489f8", 86_588, "05f3f16c5c31ba8e46ff5fa80647ac46", 10_507
     ),
-    "newsqa": in_domain_cuts(
+    "newsqa": in_domain_splits(
         "NewsQA", "182f4e977b849cb1dbfb796030b91444", 74_160, "5c188c92a84ddffe2ab590ac7598bde2", 4_212
     ),
-    "nat_questions": in_domain_cuts(
+    "nat_questions": in_domain_splits(
         "NaturalQuestionsShort", "e27d27bf7c49eb5ead43cef3f41de6be", 104_071, "c0347eebbca02d10d1b07b9a64efe61d", 12_836
     ),
 }
 
 
 def write_split(domain: str, split: str, target: Path, source: str | None, skip_md5: bool) -> int:
-    """Write one split in MRQA's format, less its token lists, and count its questions.
+    """Write one split in MRQA's format, without its token lists, and count its questions.
 
     Only a test split may be missing from the source. It then counts 0, and `target` is of no use.
     """
-    cut = BENCHMARK[domain][split]
+    origin = BENCHMARK[domain][split]
     source = source or os.environ.get("QA_ADAPT_MRQA_SOURCE") or MRQA_URL
-    md5 = None if skip_md5 else cut.md5
+    md5 = None if skip_md5 else origin.md5
     if source.startswith(("http://", "https://")):
-        path = download(f"{source.rstrip('/')}/{cut.file}", md5)
+        path = download(f"{source.rstrip('/')}/{origin.file}", md5)
     else:
-        path = find_in_folder(Path(source), cut.file, md5, flat=domain in FEW_SHOT)
-    positions, written = sample(range(cut.start, cut.stop), cut.size), 0
+        path = find_in_folder(Path(source), origin.file, md5, flat=domain in FEW_SHOT)
+    positions, written = sample(range(origin.start, origin.stop), origin.size), 0
     with gzip.open(target, "wt", encoding="utf-8", compresslevel=4) as file:
         print(json.dumps({"header": {"dataset": domain, "split": split}}), file=file)
         for record in select_questions(path, positions):

@@ -265,9 +265,9 @@ def _labels(
         return _Labels()
     labels = _Labels(True, dict.fromkeys(answer.text.strip() for answer in answers))
     if record.get("detected_answers"):
-        labels.spans = dict.fromkeys(mrqa_spans(record["detected_answers"], context))
+        labels.spans = dict.fromkeys(mrqa_spans(record["detected_answers"], context, notes))
         if training and not labels.spans:
-            raise UserError("its detected_answers lack char_spans that lie in the context")
+            raise UserError("its detected_answers lack char_spans that hold their text in the context")
         return labels
     located = [(answer, locate(context, answer, notes)) for answer in dict.fromkeys(answers)]
     labels.spans = dict.fromkeys(span for _, spans in located for span in spans)

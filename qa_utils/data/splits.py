@@ -21,7 +21,7 @@ from qa_utils.errors import UserError
 DEFAULT_DATA_DIR = Path("data")
 FOLDERS = {"train": ("train",), "dev": ("dev", "val", "validation"), "test": ("test",)}
 FOLDER_PREFIXES = ("", "indomain_", "oodomain_")
-NOT_DATA = (".*", "~$*", "*~", "*.lock", "*.pt", "Thumbs.db", "desktop.ini")  # the course's code caches in *.pt
+NOT_DATA = (".*", "~$*", "*~", "*.lock", "*.pt", "Thumbs.db", "desktop.ini")  # *.pt: RobustQA's caches
 LOCK_FILE = ".prepare.lock"
 
 
@@ -34,7 +34,7 @@ class DataOptions:
     train_file: tuple[str, ...] = ()
     """Files to train on instead of --data_dir. Each is a domain, named after the file."""
     validation_file: tuple[str, ...] = ()
-    """Dev files. A domain without one has a fifth of its questions held out, by context."""
+    """Dev files. A domain without one has about a fifth of its questions held out, by context."""
     max_train_samples: int | None = None
     """Use at most this many training questions of each domain: the same ones under every seed."""
     max_eval_samples: int | None = None
@@ -49,7 +49,7 @@ def list_domains(data_dir: Path, split: str = "train") -> list[str]:
 def split_files(data_dir: Path, split: str, domains: Sequence[str] = ()) -> dict[str, Path]:
     """The file of each domain in `split`, or of all that have one. Missing benchmark domains are fetched."""
     files = find_files(data_dir, split)
-    # A domain with a train file may be the user's own under a benchmark's name, so nothing is added to it unasked.
+    # Fetch nothing for a domain that has a train file: it may be the user's own, under a benchmark's name.
     present = {*files, *list_domains(data_dir)}
     known = present.union(*(list_domains(data_dir, other) for other in FOLDERS))
     for domain in domains:
@@ -67,8 +67,10 @@ def split_files(data_dir: Path, split: str, domains: Sequence[str] = ()) -> dict
     files = find_files(data_dir, split)
     for domain in domains:
         if domain not in files:
-            hint = f"; for the benchmark's, run: {prepare_command(data_dir, [domain])}"
-            raise UserError(f"{data_dir} has no {split} file for {domain}{hint * (split in BENCHMARK.get(domain, {}))}")
+            message = f"{data_dir} has no {split} file for {domain}"
+            if split in BENCHMARK.get(domain, {}):
+                message += f"; for the benchmark's, run: {prepare_command(data_dir, [domain])}"
+            raise UserError(message)
     return {domain: files[domain] for domain in domains or files}
 
 
@@ -89,7 +91,7 @@ def job_domains(options: DataOptions) -> list[str]:
                 )
         return list(dict.fromkeys(names))
     data_dir = options.data_dir
-    # Otherwise one process of a job could list the folder while another is moving fetched files into it.
+    # Take the lock, or this process could list the folder while another is moving fetched files into it.
     with lock(data_dir) if os.access(data_dir / LOCK_FILE, os.W_OK) else nullcontext():
         found = list_domains(data_dir) or list_domains(data_dir, "dev") or list_domains(data_dir, "test")
         if not found and data_dir == DEFAULT_DATA_DIR and not any(map(is_data, data_dir.glob("*"))):
@@ -122,7 +124,7 @@ def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Exam
         dev_contexts.update(keys[len(train) :])
         train_questions.update(canonical(example.question) for example in train)
         dev_questions.update(canonical(example.question) for example in dev)
-        if done == len(train_files):  # not after the loop, which a caller need not run to its end
+        if done == len(train_files):  # warn before the last yield, since the caller may stop there
             contexts, questions = len(train_contexts & dev_contexts), len(train_questions & dev_questions)
             if contexts or questions:
                 log(f"warning: train and dev share {contexts} context(s) and {questions} question text(s)")
@@ -183,7 +185,7 @@ def read_domain(options: DataOptions, domain: str, files: Sequence[str], *, trai
 
 
 def pool(groups: dict[str, list[Example]]) -> list[Example]:
-    """Join files or domains. Each may number its questions from 1, but answers are filed by id."""
+    """Join files or domains. If their ids collide, each id gets its group's name as a prefix."""
     pooled = [example for examples in groups.values() for example in examples]
     if len(groups) == 1 or len({example.id for example in pooled}) == len(pooled):
         return pooled
@@ -247,7 +249,7 @@ def prepare_domains(
                     moves[staged] = target
                 else:
                     lines.append(f"{target}: not written, because the source lacks some or all of this split")
-        # Train comes last, so whoever sees a domain's train file also sees its dev file and holds nothing out.
+        # Move train last: a process that saw it without the dev file would hold questions out.
         for staged, target in reversed(moves.items()):
             target.parent.mkdir(exist_ok=True)
             staged.replace(target)

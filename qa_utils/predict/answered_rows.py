@@ -66,7 +66,7 @@ def _cells_by_column(record: dict[str, Any]) -> dict[tuple[str, int], Any]:
 def _as_text(cell: Any) -> str:
     text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)
     text = text.encode(errors="replace").decode()  # an unused or skipped cell may hold half of a surrogate pair
-    if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would write it as raw XML
+    if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter 3.2 would write it as raw XML
         text += " "
     if len(text) > MAX_CELL_CHARACTERS:
         return text[: MAX_CELL_CHARACTERS - len(CUT_MARK)] + CUT_MARK
