@@ -181,6 +181,15 @@ def test_a_correction_in_either_column_is_the_label(sheet, corrected):
         assert column(sheet, "value")[2] == "2015-06-02"
 
 
+def test_the_latest_correction_wins(sheet):
+    run(sheet)
+    edit(sheet, {2: {"answer": "6/2/2015", "checked": "x"}})
+    run(sheet)
+    assert (column(sheet, "answer")[2], column(sheet, "value")[2]) == ("6/2/2015", "2015-06-02")
+    edit(sheet, {2: {"value": "2014-05-20"}})
+    assert labels(sheet) == {"When?": ("May 20, 2014",)}
+
+
 def test_a_date_that_a_spreadsheet_respelt_is_no_edit(sheet, model, capsys):
     run(sheet)
     edit(sheet, {2: {"answer": "20-May-14", "value": "05/20/14"}})

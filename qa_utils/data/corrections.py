@@ -1,7 +1,7 @@
 """A person's work in an earlier sheet, and how it is carried into the new one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qa_utils.data import tables
@@ -11,12 +11,13 @@ from qa_utils.data.formats import read_records
 from qa_utils.data.placing import place_label
 from qa_utils.data.sheet_labels import describe, is_edited, label_of, means_none
 from qa_utils.data.sheets import COLUMNS, NONE, Row, Written, group_cells, question_key, text_digest, unescape
-from qa_utils.data.values import value_of
+from qa_utils.data.values import readings, value_of
 from qa_utils.errors import UserError
 
 CHANGED = "changed: the document's text is not what it was when this row was written"
 MISSING = "missing: the document is no longer at this path"
 UNCHECKED = "edited, not checked"
+BY_USER = 0  # as a count of rows, which no cell has: the row stays a correction even if its mark is taken away
 
 
 @dataclass
@@ -127,8 +128,8 @@ def is_corrected(cell: Sequence[Row]) -> bool:
 
 def _awaits_mark(row: Row, cell: Sequence[Row]) -> bool:
     """An edited row without a mark, or what is left of an unchecked cell whose other rows were deleted."""
-    was_thinned = row.written and row.written.rows > len(cell) and not any(each.mark for each in cell)
-    return not row["checked"] and bool(is_edited(row) or was_thinned)
+    was_reshaped = row.written and (row.written.rows == BY_USER or row.written.rows > len(cell))
+    return not row["checked"] and bool(is_edited(row) or (was_reshaped and not any(each.mark for each in cell)))
 
 
 def _kept(cell: Sequence[Row], document: Document) -> list[Row]:
@@ -163,10 +164,12 @@ def _placed(row: Row, document: Document) -> Row:
             cells["status"] = f"not placed: {error}"
         else:
             cells |= document.source_of((start, end))
+            if len(readings(label_of(row))) != 1:  # the document settles a spelling, or an ambiguous date
+                value = value_of(document.text[start:end])
             if row.span and start < row.span[1] and row.span[0] < end:  # other offsets would pick an occurrence unasked
                 cells |= {"start": str(start), "end": str(end)}
     if not (row["value"] and row.is_changed("value")):
-        written = row.written or Written(document.fingerprint, answer="000000", value="", rows=0)
-        # No cell has 0 rows, so this one still counts as corrected if its mark is taken away.
-        cells |= {"value": value, "fingerprint": str(replace(written, value=text_digest(value), rows=0))}
+        read_in = row.written.document if row.written else document.fingerprint
+        written = Written(read_in, text_digest(row["answer"]), text_digest(value), rows=BY_USER)
+        cells |= {"value": value, "fingerprint": str(written)}
     return row.with_cells(**cells)

@@ -109,7 +109,9 @@ def label_of(row: Row) -> str:
 def accepted(cell: Sequence[Row]) -> list[tuple[Row, str]]:
     """A cell's checked rows or, if it has none, all its rows; each with the value that it stands for."""
     rows = [row for row in cell if row.mark] or cell
-    return [(row, value_of(label_of(row))) for row in rows]
+    return [
+        (row, value_of(label_of(row)) if is_edited(row) or row.is_changed("value") else row["value"]) for row in rows
+    ]
 
 
 def means_none(row: Row, text: str) -> bool:

@@ -15,7 +15,17 @@ from qa_utils.errors import UserError
 
 ANSWERS, OVERVIEW = "Answers", "Overview"
 MAX_ROWS, MAX_LINKS, MAX_CELL_CHARACTERS = 1_048_575, 65_530, 32_767  # Excel's, for a tab and a cell
-WIDTHS = {"document": 28, "question": 34, "answer": 46, "value": 22, "page": 14, "evidence": 70, "status": 28}
+WIDTHS = {
+    "document": 40,
+    "question": 34,
+    "answer": 46,
+    "value": 28,
+    "page": 16,
+    "evidence": 70,
+    "status": 28,
+    "fingerprint": 40,
+}
+LINE_POINTS, MAX_LINES = 15, 12
 REVIEW_COLOURS = {"first": "#FAD9D3", "next": "#FFF2CC"}
 NUMBER = re.compile(r"0|-?[1-9]\d{0,14}|-?(0|[1-9]\d{0,8})\.\d{0,5}[1-9]")  # those that read back as they were written
 
@@ -35,7 +45,7 @@ def write_workbook(
             "text": workbook.add_format(text),
             "header": workbook.add_format(text | {"bold": True, "bg_color": "#E8ECF1"}),
             "link": workbook.add_format(text | {"font_color": "#1A5FB4", "underline": 1}),
-            "number": workbook.add_format({"valign": "top"}),
+            "number": workbook.add_format({"valign": "top", "align": "left"}),
         }
         styles |= {level: workbook.add_format(text | {"bg_color": colour}) for level, colour in REVIEW_COLOURS.items()}
         columns = [*COLUMNS, *own_columns]
@@ -43,7 +53,7 @@ def write_workbook(
             workbook, ANSWERS, styles, [*COLUMNS, *own_columns.values()], [WIDTHS.get(c, 11) for c in columns]
         )
         hidden = COLUMNS.index("fingerprint")
-        answers.sheet.set_column(hidden, hidden, 30, styles["text"], {"hidden": True})
+        answers.sheet.set_column(hidden, hidden, WIDTHS["fingerprint"], styles["text"], {"hidden": True})
         overview = _Tab(workbook, OVERVIEW, styles, ["document", *questions, "status"], [30] * (len(questions) + 2))
         for name, cells in documents:
             for row in (row for cell in cells for row in cell):
@@ -74,7 +84,8 @@ class _Tab:
     """A table whose first column links to the documents."""
 
     def __init__(self, workbook: Any, title: str, styles: dict[str, Any], header: list[str], widths: list[int]) -> None:
-        self.sheet, self.styles, self.rows = workbook.add_worksheet(title), styles, 0
+        self.sheet, self.styles, self.widths, self.rows = workbook.add_worksheet(title), styles, widths, 0
+        self._fit_height(header)
         self.sheet.freeze_panes(1, 1)
         self.sheet.ignore_errors({"number_stored_as_text": "A:XFD"})
         for index, (name, width) in enumerate(zip(header, widths, strict=True)):
@@ -88,6 +99,7 @@ class _Tab:
                 f"{document}: a workbook holds {MAX_ROWS:,} rows, and {MAX_CELL_CHARACTERS:,} characters in a cell; "
                 "use a .csv as --output_file"
             )
+        self._fit_height([document, *(text for text, _ in cells)])
         is_linked = document and self.rows <= MAX_LINKS
         if is_linked:
             self.sheet.write_url(self.rows, 0, f"external:{quote(document)}", self.styles["link"])
@@ -97,6 +109,15 @@ class _Tab:
                 self.sheet.write_number(self.rows, index, float(text), self.styles[style])
             elif text:
                 self.sheet.write_string(self.rows, index, text, self.styles[style])
+
+    def _fit_height(self, texts: Sequence[str]) -> None:
+        """LibreOffice does not fit rows to their wrapped text on opening."""
+        lines = max(
+            sum(1 + len(line) // width for line in text.split("\n"))
+            for text, width in zip(texts, self.widths, strict=True)
+        )
+        if lines > 1:
+            self.sheet.set_row(self.rows, LINE_POINTS * min(lines, MAX_LINES))
 
 
 def _styled(row: Row, column: str) -> tuple[str, str]:
