@@ -1,21 +1,21 @@
-"""The main job: train a generalist, an expert for each domain and a gate, then answer and score the dev questions.
+"""The main job: adapt a model to your labelled questions, and say what that gained.
 
     python adapt.py --sample --run_dir runs/sample
+    python adapt.py --train_file answers.xlsx --run_dir runs/mine
     python adapt.py --data_dir data --run_dir runs/robustqa
-    python adapt.py --train_file contracts.csv tickets.csv --run_dir runs/mine
 
-Run again, it skips what is finished. After a domain is added, it trains only that expert and the gate.
+It trains a generalist, an expert for each of several domains, and a gate. Run again, it skips what is finished.
+After a domain is added, it trains only that expert and the gate.
 The rate, epochs and batch apply to the generalist and the experts.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import from_keywords, log, parse, run
-from qa_utils.data.splits import DEFAULT_DATA_DIR, DataOptions, job_domains, job_files
+from qa_utils.data.splits import DEFAULT_DATA_DIR, DataOptions, held_out_domains, job_domains, job_files, load_splits
 from qa_utils.errors import UserError
 from qa_utils.options import (
     GATE_THRESHOLD,
@@ -26,7 +26,7 @@ from qa_utils.options import (
     TrainingOptions,
     WindowOptions,
 )
-from qa_utils.run_dir import DEFAULT_RUN, GATE, GENERALIST, expert_folders
+from qa_utils.run_dir import BASE, DEFAULT_RUN, GATE, GENERALIST, RESULTS, expert_part, read_record, stored_settings
 
 if TYPE_CHECKING or not __package__:
     import run_moe
@@ -35,7 +35,11 @@ if TYPE_CHECKING or not __package__:
 else:  # installed, the scripts are modules of qa_adapt
     from . import run_moe, train_gate, train_qa
 
-HERE = Path(__file__).parent
+if TYPE_CHECKING:
+    from qa_utils.train.run_plan import Plan
+    from qa_utils.train.run_update import RunUpdate
+
+SAMPLE_DATA = Path(__file__).parent / "sample_data"
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,44 @@ class Options:
     """Who answers the dev questions."""
     max_answer_words: int | None = None
     """Limit the dev answers to this many words."""
+    keep_held_out: bool = False
+    """Do not learn from the held-out questions at the end, so that they can score this run again later."""
+
+    def resolved(self) -> "Options":
+        """With one name for the run folder, and the data in the order of its domains."""
+        if self.sample and (self.data.data_dir != DEFAULT_DATA_DIR or self.data.train_file):
+            raise UserError("--sample brings its own data, so leave out --data_dir and --train_file")
+        if self.model.run_dir and self.model.output_dir:
+            raise UserError("--run_dir and --output_dir both name the run folder here; give one")
+        data = replace(self.data, data_dir=SAMPLE_DATA) if self.sample else self.data
+        model = replace(self.model, run_dir=self.run_dir, output_dir=None)
+        return replace(self, data=part_of(data, sorted(job_domains(data))), model=model)
+
+    @property
+    def run_dir(self) -> Path:
+        return self.model.run_dir or self.model.output_dir or DEFAULT_RUN
+
+    @property
+    def start(self) -> str:
+        return self.model.locate(GENERALIST, parents=(BASE,))[0]
+
+    @property
+    def answering(self) -> AnswerOptions:
+        return AnswerOptions(
+            routing=self.routing,
+            threshold=self.threshold,
+            max_answer_words=self.max_answer_words,
+            mixed_precision=self.training.mixed_precision,
+            torch_compile=self.training.torch_compile,
+        )
 
 
-def earlier_domains(folder: Path, domains: list[str]) -> list[str]:
-    """The domains of the finished model in `folder`, if others have been added since."""
-    try:
-        known = json.loads((folder / "config.json").read_text(encoding="utf-8"))["qa_settings"]["domains"]
-    except (FileNotFoundError, ValueError, KeyError):
-        return []
-    return known if set(known) < set(domains) else []
+@dataclass(frozen=True)
+class Adaptation:
+    run_dir: Path
+    scores: dict[str, Any]  # on the dev questions, as in results/all_results.json
+    verdict: dict[str, Any]  # against the starting model, as in results/verdict.json
+    report: Path  # the HTML page
 
 
 def part_of(data: DataOptions, domains: list[str]) -> DataOptions:
@@ -77,63 +110,141 @@ def part_of(data: DataOptions, domains: list[str]) -> DataOptions:
     return replace(data, domain=named, train_file=train_file, validation_file=validation_file)
 
 
-def run_adaptation(options: Options) -> run_moe.Prediction:
-    if (options.sample and options.data.data_dir != DEFAULT_DATA_DIR) or (options.sample and options.data.train_file):
-        raise UserError("--sample brings its own data, so leave out --data_dir and --train_file")
-    data = replace(options.data, data_dir=HERE / "sample_data") if options.sample else options.data
-    training, windows = options.training, options.windows
-    answering = AnswerOptions(
-        options.routing,
-        options.threshold,
-        max_answer_words=options.max_answer_words,
-        mixed_precision=training.mixed_precision,
-        torch_compile=training.torch_compile,
-    )
-    if options.model.run_dir and options.model.output_dir:
-        raise UserError("--run_dir and --output_dir both name the run folder here; give one")
-    run_dir = options.model.run_dir or options.model.output_dir or DEFAULT_RUN
-    in_run = ModelOptions(freeze_layers=options.model.freeze_layers, run_dir=run_dir)
-    domains = sorted(job_domains(data))
-    data = part_of(data, domains)
-    if others := expert_folders(run_dir).keys() - domains:
-        raise UserError(
-            f"{run_dir} has experts for {', '.join(others)}, and the gate needs their training data too: "
-            "add it, delete those experts, or choose another run folder"
+def train_part(
+    options: Options, part: str, domains: list[str], start: Path | str, run_dir: Path, learn_held_out: bool = False
+) -> None:
+    """Train one of the run's models into its place in `run_dir`."""
+    data, training = part_of(options.data, domains), options.training
+    model = replace(options.model, model_name_or_path=str(start), run_dir=None, output_dir=run_dir / part)
+    if learn_held_out:
+        training = replace(training, overwrite_output_dir=True, keep_best_epoch=False, keep_last_epoch=True)
+    log(f"\n== {part}" + (": learning from the held-out questions" if learn_held_out else ""))
+    if part == GATE:
+        training = replace(
+            training,
+            learning_rate=None,
+            num_train_epochs=None,
+            total_train_batch_size=None,
+            per_device_train_batch_size=None,
+            gradient_accumulation_steps=1,
+            trained_share=None,
+            overwrite_output_dir=True,  # it follows the other models
         )
-
-    kept = [] if training.overwrite_output_dir else earlier_domains(run_dir / GENERALIST, domains)
-    if kept:
-        log(f"The generalist stays with {', '.join(kept)}; --overwrite_output_dir would train it on all domains")
-    pooled = replace(options.model, run_dir=run_dir, output_dir=None)
+        train_gate.train_gate(
+            train_gate.Options(
+                data=data,
+                model=model,
+                blended=ExpertOptions(),
+                windows=options.windows,
+                training=training,
+                gate_type=options.gate_type,
+                threshold=options.threshold,
+                learn_held_out=learn_held_out,
+            )
+        )
+        return
+    # The experts share a generalist's lower layers, so from now on it trains only above them, as they do.
+    is_expert = part != GENERALIST
+    if learn_held_out and len(domains) > 1 and model.freeze_layers is None:
+        expert = Path(start).parent / expert_part(domains[0])
+        model = replace(model, freeze_layers=read_record(expert)["freeze_layers"])
     train_qa.train_span_model(
-        train_qa.Options(part_of(data, kept or domains), pooled, windows, options.objective, training, "generalist")
-    )
-    for domain in domains:
-        train_qa.train_span_model(
-            train_qa.Options(part_of(data, [domain]), in_run, windows, options.objective, training, "expert")
+        train_qa.Options(
+            data=data,
+            model=model,
+            windows=options.windows,
+            objective=options.objective,
+            training=training,
+            role="expert" if is_expert else "generalist",
+            learn_held_out=learn_held_out,
         )
+    )
 
-    gate_training = replace(
-        training,
-        learning_rate=None,
-        num_train_epochs=None,
-        total_train_batch_size=None,
-        per_device_train_batch_size=None,
-        gradient_accumulation_steps=1,
-        overwrite_output_dir=training.overwrite_output_dir or bool(earlier_domains(run_dir / GATE, domains)),
-    )
-    train_gate.train_gate(
-        train_gate.Options(data, in_run, ExpertOptions(), windows, gate_training, options.gate_type, options.threshold)
-    )
+
+def score_dev(options: Options, folders: dict[str, Path], output_dir: Path) -> "run_moe.Prediction | None":
+    """Answer the dev questions that none of these models has learned."""
+
+    settings = [stored_settings(folder) for folder in folders.values()]
+    learned = {domain for each in settings if each.get("learned_held_out") for domain in each["domains"]}
+    learned &= set(held_out_domains(options.data))
+    domains = [domain for domain in job_domains(options.data) if domain not in learned]
+    if not domains:
+        return None
+    log("\n== dev questions")
+    experts = tuple(f"{folder.name}={folder}" for part, folder in folders.items() if part not in (GENERALIST, GATE))
     return run_moe.predict(
         run_moe.Options(
-            ExpertOptions(), data, answering, WindowOptions(), run_dir, trunk_cache_gb=training.trunk_cache_gb
+            models=ExpertOptions(generalist=str(folders[GENERALIST]), experts=experts),
+            gate=str(folders[GATE]),
+            data=part_of(options.data, domains),
+            answering=options.answering,
+            windows=WindowOptions(),
+            output_dir=output_dir,
         )
     )
 
 
-def adapt(**flags: Any) -> run_moe.Prediction:
-    """The main job from Python, with the script's flags as keywords."""
+def update_run(options: Options, plan: "Plan", update: "RunUpdate") -> None:
+    """Train the new models, judge them on dev, let them learn what was held out, and only then replace the old."""
+    from qa_utils.judging import write_verdict
+    from qa_utils.report.verdict import VERDICT_FILE
+
+    folders = {part: (update.trial if part in plan.new else options.run_dir) / part for part in plan.domains_of}
+    for part in plan.new:
+        update.adopt_stopped(part)
+        start = options.start if part == GENERALIST else folders[GENERALIST]
+        train_part(options, part, plan.domains_of[part], start, update.trial)
+
+    taught = {domain for part in plan.new if part != GATE for domain in plan.domains_of[part]}
+    prediction = score_dev(options, folders, update.trial / RESULTS)
+    if prediction and taught:
+        start = options.start if GENERALIST in plan.new else folders[GENERALIST]
+        graded = [each for each in prediction.graded if each.example.domain in taught]
+        write_verdict(graded, str(start), options.answering, options.windows, update.trial / RESULTS / VERDICT_FILE)
+
+    may_learn = (
+        not options.keep_held_out and not options.data.max_train_samples and options.objective.loss == "question"
+    )
+    held_out = set(held_out_domains(options.data)) if may_learn else set()
+    for part in plan.new:
+        if not held_out.isdisjoint(plan.domains_of[part]):
+            start = folders[GENERALIST if part == GATE else part]
+            train_part(options, part, plan.domains_of[part], start, update.final, learn_held_out=True)
+            folders[part] = update.final / part
+    update.publish(list(plan.domains_of), plan.new)
+
+
+def run_adaptation(options: Options) -> Adaptation:
+    """Bring the run folder up to date with the data, and print the verdict."""
+    options = options.resolved()
+    splits = dict(zip(job_domains(options.data), load_splits(options.data), strict=True))
+
+    from qa_utils.judging import write_summary
+    from qa_utils.predict.outputs import check_output_folder
+    from qa_utils.runtime import in_main_process, start_processes
+    from qa_utils.train.run_plan import chosen_flags, plan_run
+    from qa_utils.train.run_update import RunUpdate
+
+    start_processes()
+    run_dir, results = options.run_dir, options.run_dir / RESULTS
+    with RunUpdate(run_dir) as update:
+        check_output_folder(results, [example for _, dev in splits.values() for example in dev])
+        flags = chosen_flags(options.model, options.windows, options.objective, options.training)
+        flags[GATE] |= {"gate_type": options.gate_type, "threshold": options.threshold}
+        plan = in_main_process(
+            lambda: plan_run(run_dir, options.data, splits, flags, options.training.overwrite_output_dir)
+        )
+        if plan.new:
+            update_run(options, plan, update)
+        else:
+            log(f"{run_dir} is already trained on this data with these settings")
+            score_dev(options, {part: run_dir / part for part in plan.domains_of}, results)
+        scores, verdict, report = in_main_process(lambda: write_summary(run_dir))
+    return Adaptation(run_dir=run_dir, scores=scores, verdict=verdict, report=report)
+
+
+def adapt(**flags: Any) -> Adaptation:
+    """The main job from Python, with the script's flags as keywords: adapt(train_file="a.csv", run_dir="runs/a")."""
     return run_adaptation(from_keywords(Options, flags))
 
 

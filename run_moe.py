@@ -19,14 +19,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from qa_utils.cli import echo, log, parse, run
 from qa_utils.data.examples import Example
 from qa_utils.data.reader import InputRow, read_examples
-from qa_utils.data.splits import DataOptions, domain_of, load_split, pool, subset
+from qa_utils.data.splits import DataOptions, domain_of, held_out_domains, load_split, pool, subset
 from qa_utils.data.text import is_file_name
 from qa_utils.errors import UserError
 from qa_utils.options import AnswerOptions, ExpertOptions, WindowOptions
 from qa_utils.run_dir import DEFAULT_RUN, RESULTS, find_models
 
 if TYPE_CHECKING:
-    from qa_utils.predict.mixture import Answer
+    from qa_utils.model.checkpoints import Settings
+    from qa_utils.predict.answers import Answer
+    from qa_utils.predict.grading import Graded
 
 SHOWN_ANSWERS = 5
 PREDICTIONS = "predictions"  # in a run folder: answers to anything but its dev questions
@@ -61,6 +63,7 @@ class Options:
 class Prediction:
     answers: list["Answer"]
     scores: dict[str, Any] | None  # as in all_results.json; None without gold answers
+    graded: list["Graded"]
 
 
 def read_questions(options: Options) -> tuple[list[Example], list[tuple[list[InputRow], list[str]]]]:
@@ -103,6 +106,10 @@ def output_folder(options: Options, examples: list[Example]) -> Path | None:
     return run_dir / PREDICTIONS / (domain_of(options.predict_file[0]) if options.predict_file else options.split)
 
 
+def score_line(name: str, row: dict[str, Any]) -> str:
+    return f"{name:24}{row['questions']:10}{row['exact_match']:8.2f}{row['f1']:8.2f}"
+
+
 def show(examples: list[Example], answers: list["Answer"], results: dict[str, Any] | None) -> None:
     spread = max(1, len(answers) // SHOWN_ANSWERS)
     for example, answer in list(zip(examples, answers, strict=True))[::spread][:SHOWN_ANSWERS]:
@@ -110,11 +117,23 @@ def show(examples: list[Example], answers: list["Answer"], results: dict[str, An
     if results:
         echo(f"\n{'domain':24}{'questions':>10}{'EM':>8}{'F1':>8}")
         for name, row in [*results["per_domain"].items(), ("all", results)]:
-            echo(f"{name:24}{row['questions']:10}{row['exact_match']:8.2f}{row['f1']:8.2f}")
+            echo(score_line(name, row))
+            for kind in ("answerable", "unanswerable"):
+                if kind in row:
+                    echo(score_line(f"  {kind}", row[kind]))
         if "gate" in results:
             echo(f"The gate's likeliest domain was right for {results['gate']['accuracy']:.2f}% of the questions")
     if unknown := sum(bool(answer.nearest_domain) and not answer.domain for answer in answers):
         echo(f"{unknown:,} of the {len(answers):,} questions resembled none of the gate's domains")
+
+
+def refuse_learned_questions(data: DataOptions, settings: Sequence["Settings"]) -> None:
+    learned = {domain for each in settings if each.learned_held_out for domain in each.domains}
+    if domains := learned.intersection(held_out_domains(data)):
+        raise UserError(
+            f"the model has learned the questions that were held out of {', '.join(sorted(domains))}, so they cannot "
+            f"score it. Their earlier scores are in the run's {RESULTS} folder; give others with --predict_file"
+        )
 
 
 def predict(options: Options) -> Prediction:
@@ -132,13 +151,15 @@ def predict(options: Options) -> Prediction:
     state = start_processes()
     models = find_models(options.models.paths(), options.run_dir, options.gate)
     mixture = load_mixture(models, state.device, options.answering, options.windows, options.trunk_cache_gb)
+    if options.question is None and not options.predict_file and options.split == "dev":
+        refuse_learned_questions(options.data, [expert.settings for expert in mixture.experts.values()])
     names = ", ".join(f"{name} ({path})" for name, path in models.experts.items())
     log(f"Answering with {names}" + (f" by {mixture.router.rule} routing" if len(models.experts) > 1 else ""))
     answers = list(map_in_parallel(mixture.answer, examples, "answers"))
     graded = grade(examples, answers)
     results = summarize(graded, mixture.gate.settings.domains if mixture.gate else ()) if graded else None
     if not state.is_main_process:
-        return Prediction(answers, results)
+        return Prediction(answers, results, graded)
 
     if folder:
         remaining = iter(answers)  # each file takes its own in turn
@@ -150,7 +171,7 @@ def predict(options: Options) -> Prediction:
     else:
         is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
         echo(json.dumps(answers[0].to_record(), ensure_ascii=not is_utf8))
-    return Prediction(answers, results)
+    return Prediction(answers, results, graded)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

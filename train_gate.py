@@ -49,6 +49,8 @@ class Options:
     """head: linear, on the frozen layers. classifier: the first report's. mlp: the second's, over the run's experts."""
     threshold: float = GATE_THRESHOLD
     """Stored with the gate: the confidence under which the generalist answers."""
+    learn_held_out: bool = False
+    """Also train on the questions that are held out as dev. Its dev results then say nothing."""
 
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)
@@ -77,6 +79,7 @@ def train_gate(options: Options) -> TrainingResult:
     from qa_utils.runtime import DTYPES, make_accelerator
     from qa_utils.train.dataset import TrainingSet
     from qa_utils.train.gate_tasks import classifier_task, head_task, mlp_task
+    from qa_utils.train.held_out import with_held_out
     from qa_utils.train.loop import train
 
     kind, domains, recipe = options.gate_type, job_domains(options.data), RECIPES[options.gate_type]
@@ -108,13 +111,13 @@ def train_gate(options: Options) -> TrainingResult:
     )
     accelerator.print(f"Training a {kind} gate for {', '.join(choices)}, starting from {start}")
 
+    splits = with_held_out(options.data) if options.learn_held_out else load_splits(options.data)
     if kind == "mlp":
         if blend_windower.key != windower.key:
             raise UserError(f"an MLP gate must read its experts' windows, and {start} has another tokenizer or prompt")
-        data = TrainingSet(load_splits(options.data), windower, LossOptions().max_train_windows)
-    else:  # without spans, the one window that is kept is the first
-        splits = (([replace(example, spans=()) for example in train], dev) for train, dev in load_splits(options.data))
-        data = TrainingSet(splits, windower, max_windows=1)
+        data = TrainingSet(splits, windower, LossOptions().max_train_windows)
+    else:
+        data = TrainingSet(splits, windower, max_windows=1, is_labelled=False)
 
     if kind == "classifier":
         task = classifier_task(checkpoint, make_top(model, None, depth), data, windower, device, dtype)
@@ -130,7 +133,7 @@ def train_gate(options: Options) -> TrainingResult:
     task.identity |= {"gate_type": kind, "threshold": options.threshold, "freeze_layers": depth, "domains": choices}
     task.identity["starting weights"] = fingerprint(model)
     result = train(accelerator, task, recipe, options.training, output_dir)
-    if kind != "mlp" and accelerator.is_main_process:
+    if kind != "mlp" and not options.learn_held_out and accelerator.is_main_process:
         print_confusion(result.dev_results)
     return result
 

@@ -19,7 +19,8 @@ from qa_utils.errors import UserError
 from qa_utils.options import (
     BARE_ENCODER,
     BARE_MODEL,
-    POOLED,
+    SQUAD_DISTILBERT,
+    TOP_LAYERS,
     LossOptions,
     ModelOptions,
     TrainingOptions,
@@ -115,7 +116,7 @@ def train_prompted_model(options: Options) -> TrainingResult:
 
     from qa_utils.model.checkpoints import load_checkpoint
     from qa_utils.model.demonstrations import make_pool, save_pool
-    from qa_utils.model.encoder import frozen_depth
+    from qa_utils.model.encoder import freeze_embeddings, frozen_depth
     from qa_utils.model.prompts import PromptWindower
     from qa_utils.model.trunk import fingerprint
     from qa_utils.runtime import make_accelerator
@@ -125,7 +126,7 @@ def train_prompted_model(options: Options) -> TrainingResult:
     from qa_utils.train.span_task import span_task
 
     domains = job_domains(options.data)
-    start, output_dir = options.model.locate(ICL, parents=(GENERALIST, BASE))
+    start, output_dir = options.model.locate(ICL, parents=(GENERALIST, BASE), default_model=SQUAD_DISTILBERT)
     accelerator = make_accelerator(options.training, output_dir)
     set_seed(options.training.seed)
     checkpoint = load_checkpoint(start, options.windows, train_as="icl")
@@ -133,6 +134,8 @@ def train_prompted_model(options: Options) -> TrainingResult:
     checkpoint.settings = replace(checkpoint.settings, domains=domains, prompt=prompt)
     readout, is_bare = starting_readout(checkpoint, options)
     depth = frozen_depth(checkpoint.model, options.model.freeze_layers, is_bare)
+    if options.model.freeze_embeddings:
+        freeze_embeddings(checkpoint.model)
     accelerator.print(
         f"Training the {prompt['readout']} read-out on {', '.join(domains)}, "
         f"starting from {start} with {depth} layers frozen"
@@ -157,7 +160,7 @@ def train_prompted_model(options: Options) -> TrainingResult:
         save_pool(folder, pool)  # even when empty, so that no text of a run that this one replaces stays behind
 
     return train(
-        accelerator, replace(task, save=save), BARE_ENCODER if is_bare else POOLED, options.training, output_dir
+        accelerator, replace(task, save=save), BARE_ENCODER if is_bare else TOP_LAYERS, options.training, output_dir
     )
 
 

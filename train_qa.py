@@ -10,16 +10,17 @@ Without --output_dir, the model goes to its place in the run folder.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from qa_utils.cli import parse, run
 from qa_utils.data.mrqa import IN_DOMAIN
-from qa_utils.data.splits import DataOptions, job_domains, load_splits
+from qa_utils.data.splits import DataOptions, held_out_domains, job_domains, load_splits
 from qa_utils.errors import UserError
 from qa_utils.options import (
     BARE_ENCODER,
     BARE_MODEL,
-    POOLED,
+    TOP_LAYERS,
     LossOptions,
     ModelOptions,
     Recipe,
@@ -27,9 +28,20 @@ from qa_utils.options import (
     TrainingResult,
     WindowOptions,
 )
-from qa_utils.run_dir import BASE, GENERALIST, expert_part
+from qa_utils.run_dir import BASE, GENERALIST, expert_part, is_whole_model
 
-ONE_DOMAIN = Recipe(learning_rate=5e-5, epochs=2, batch_size=8)
+if TYPE_CHECKING:
+    from qa_utils.model.checkpoints import Checkpoint
+    from qa_utils.train.dataset import TrainingSet
+
+
+# Averaging with the starting weights keeps what the model knew, so the last epoch is safe without dev's choice.
+ALL_LAYERS = Recipe(learning_rate=3e-5, epochs=3, batch_size=8, trained_share=0.6, keep_best_epoch=False)
+FROM_SHEET = Recipe(learning_rate=4e-5, epochs=4, batch_size=4, trained_share=0.8, keep_best_epoch=False)
+EXPERT = Recipe(learning_rate=3e-5, epochs=2, batch_size=8, trained_share=0.6, keep_best_epoch=False)
+EXPERT_ON_NEW_DOMAIN = Recipe(learning_rate=5e-5, epochs=3, batch_size=8, trained_share=0.8, keep_best_epoch=False)
+WINDOW_EXPERT = Recipe(learning_rate=5e-5, epochs=2, batch_size=8)
+HELD_OUT_EPOCHS = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,8 @@ class Options:
     training: TrainingOptions
     role: Literal["base", "generalist", "expert"] | None = None
     """Chooses the recipe and the place in the run. Default: expert for one --domain, base for the in-domain sets."""
+    learn_held_out: bool = False
+    """Continue a model that was trained on these files, on the questions that it held out."""
 
 
 def usual_role(data: DataOptions, domains: list[str]) -> str:
@@ -49,51 +63,86 @@ def usual_role(data: DataOptions, domains: list[str]) -> str:
     return BASE if set(domains) == set(IN_DOMAIN) else GENERALIST
 
 
+def locate(options: Options, role: str, domains: list[str]) -> tuple[str, Path]:
+    """The model to start from, and the folder to write."""
+    if GENERALIST in domains:
+        raise UserError(f"a domain cannot be named {GENERALIST!r}, which is the name of the pooled model")
+    if role == BASE:
+        return options.model.locate(BASE, parents=(), default_model=BARE_MODEL)
+    if role == GENERALIST:
+        return options.model.locate(GENERALIST, parents=(BASE,))
+    if len(domains) > 1:
+        raise UserError(f"an expert has one domain, not {', '.join(domains)}; name it with --domain")
+    return options.model.locate(expert_part(domains[0]), parents=(GENERALIST, BASE))
+
+
+def choose_recipe(options: Options, is_expert: bool, checkpoint: "Checkpoint", data: "TrainingSet") -> Recipe:
+    if checkpoint.has_new_head:
+        return BARE_ENCODER
+    if options.objective.loss == "window":
+        return WINDOW_EXPERT if is_expert else TOP_LAYERS
+    is_known = set(data.domains) <= set(checkpoint.stored.domains)
+    if is_expert and is_known:
+        recipe = EXPERT
+    elif data.has_cells:
+        recipe = FROM_SHEET
+    else:
+        recipe = EXPERT_ON_NEW_DOMAIN if is_expert else ALL_LAYERS
+    return replace(recipe, epochs=HELD_OUT_EPOCHS) if options.learn_held_out else recipe
+
+
 def train_span_model(options: Options) -> TrainingResult:
     """Train, resume or skip one span model."""
-
     from accelerate.utils import set_seed
 
     from qa_utils.model.checkpoints import load_checkpoint
-    from qa_utils.model.encoder import SpanHead, frozen_depth
+    from qa_utils.model.encoder import SpanHead, freeze_embeddings, frozen_depth
     from qa_utils.predict.decoding import fit_answer_lengths
     from qa_utils.runtime import make_accelerator
     from qa_utils.train.dataset import TrainingSet
+    from qa_utils.train.held_out import held_out_task, with_held_out
     from qa_utils.train.loop import train
     from qa_utils.train.losses import question_loss, window_loss
     from qa_utils.train.span_task import span_task
 
     domains = job_domains(options.data)
     role = options.role or usual_role(options.data, domains)
-    is_expert = role == "expert"
-    if is_expert and len(domains) > 1:
-        raise UserError(f"an expert has one domain, not {', '.join(domains)}; name it with --domain")
-    if GENERALIST in domains:
-        raise UserError(f"a domain cannot be named {GENERALIST!r}, which is the name of the pooled model")
-    if is_expert:
-        start, output_dir = options.model.locate(expert_part(domains[0]), parents=(GENERALIST, BASE))
-    elif role == BASE:
-        start, output_dir = options.model.locate(BASE, parents=(), default_model=BARE_MODEL)
-    else:
-        start, output_dir = options.model.locate(GENERALIST, parents=(BASE,))
+    start, output_dir = locate(options, role, domains)
+    is_expert, by_window = role == "expert", options.objective.loss == "window"
+    if options.learn_held_out and (by_window or not is_whole_model(Path(start)) or not held_out_domains(options.data)):
+        raise UserError("--learn_held_out continues a model that was trained with --loss question and no dev file")
 
     accelerator = make_accelerator(options.training, output_dir)
     set_seed(options.training.seed)  # for a new head
     checkpoint = load_checkpoint(start, options.windows, train_as="span")
-    model = checkpoint.model
-    depth = frozen_depth(model, options.model.freeze_layers, is_bare=checkpoint.has_new_head)
-    accelerator.print(f"Training on {', '.join(domains)}, starting from {start} with {depth} layers frozen")
+    model, layers, keeps_embeddings = checkpoint.model, options.model.freeze_layers, options.model.freeze_embeddings
+    if layers is None and not (is_expert or by_window or checkpoint.has_new_head):
+        layers, keeps_embeddings = 0, True  # most of a generalist's gain lies in its lower layers
+    depth = frozen_depth(model, layers, is_bare=checkpoint.has_new_head)
+    frozen = f"{depth} layers"
+    if keeps_embeddings and not depth:
+        freeze_embeddings(model)
+        frozen = "only the embeddings"
+    accelerator.print(f"Training on {', '.join(domains)}, starting from {start} with {frozen} frozen")
 
-    by_window = options.objective.loss == "window"
     windower = checkpoint.windower()
-    data = TrainingSet(load_splits(options.data), windower, options.objective.max_train_windows, by_window)
-    answer_lengths = None if by_window else fit_answer_lengths(data.answer_tokens)  # the reports' way has no prior
-    checkpoint.settings = replace(checkpoint.settings, domains=domains, answer_lengths=answer_lengths)
+    splits = with_held_out(options.data) if options.learn_held_out else load_splits(options.data)
+    data = TrainingSet(splits, windower, options.objective.max_train_windows, by_window)
+    checkpoint.settings = replace(
+        checkpoint.settings,
+        domains=domains,
+        answer_lengths=None if by_window else fit_answer_lengths(data.answer_tokens),  # the reports have no prior
+        learned_held_out=options.learn_held_out,
+    )
 
-    head, loss = SpanHead(model), window_loss if by_window else question_loss
-    may_drop = is_expert and bool(checkpoint.stored.domains) and not by_window and not options.training.keep_last_epoch
-    task = span_task(accelerator, checkpoint, windower, head, depth, data, loss, options.training, may_drop)
-    recipe = BARE_ENCODER if checkpoint.has_new_head else ONE_DOMAIN if is_expert else POOLED
+    may_drop = is_expert and bool(checkpoint.stored.domains) and not by_window
+    may_drop = may_drop and not (options.training.keep_last_epoch or options.learn_held_out)
+    loss = window_loss if by_window else question_loss
+    task = span_task(accelerator, checkpoint, windower, SpanHead(model), depth, data, loss, options.training, may_drop)
+    task.identity["freeze_embeddings"] = (keeps_embeddings and not depth) or None
+    if options.learn_held_out:
+        task = held_out_task(task, data, Path(start), options.training.seed)
+    recipe = choose_recipe(options, is_expert, checkpoint, data)
     return train(accelerator, task, recipe, options.training, output_dir)
 
 

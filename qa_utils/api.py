@@ -15,7 +15,8 @@ from qa_utils.options import AnswerOptions, WindowOptions
 from qa_utils.run_dir import GENERALIST, RunModels, run_models
 
 if TYPE_CHECKING:
-    from qa_utils.predict.mixture import Answer, Mixture
+    from qa_utils.predict.answers import Answer
+    from qa_utils.predict.mixture import Mixture
 
 Context = str | Sequence[str]
 

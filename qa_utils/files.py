@@ -1,14 +1,20 @@
 """Writing that leaves a whole file or none, and the place for caches."""
 
+import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from filelock import BaseFileLock, Timeout
+
+from qa_utils.errors import UserError
+
+PRIVATE_CACHES = ("windows", "trunk", "scratch")  # closed whenever any cache is used, as older ones lie open
 
 
 @contextmanager
@@ -19,18 +25,22 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
+    except OSError as error:  # a full disk's error names no file, and others name the temporary one
+        if error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
     with atomic_path(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        temporary.write_text(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def write_jsonl(path: Path, records: Iterable[Any]) -> None:
     with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        file.writelines(json.dumps(record, ensure_ascii=False, allow_nan=False) + "\n" for record in records)
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -41,6 +51,28 @@ def digest(parts: Iterable[Any]) -> str:
     return hasher.hexdigest()
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
 def cache_dir(name: str) -> Path:
-    """A folder whose contents can be deleted between runs."""
-    return Path(os.environ.get("QA_ADAPT_CACHE") or Path.home() / ".cache" / "qa-adapt") / name
+    """A folder whose contents can be deleted between runs. They hold users' text, so only the owner may look in."""
+    root = Path(os.environ.get("QA_ADAPT_CACHE") or "~/.cache/qa-adapt").expanduser()
+    with suppress(OSError):  # whoever writes there next gets the error, and names the file
+        (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in {name, *PRIVATE_CACHES}:
+        with suppress(OSError):
+            (root / folder).chmod(0o700)
+    return root / name
+
+
+def acquire(lock: BaseFileLock, folder: Path) -> None:
+    """Take the lock that keeps other jobs out of a folder."""
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"another job is writing to {folder}; wait for it, or stop it. "
+            f"If it was killed on another machine, delete {lock.lock_file}"
+        ) from None

@@ -39,6 +39,24 @@ def mean_scores(scores: Sequence[tuple[float, float]]) -> dict[str, float]:
     return {"exact_match": 100 * sum(exact) / len(exact), "f1": 100 * sum(f1) / len(f1)}
 
 
+def balanced_f1(answerable: Any, unanswerable: Any) -> Any:
+    """The harmonic mean, which a model cannot raise by abstaining on everything, or on nothing."""
+    return 2 * answerable * unanswerable / np.maximum(answerable + unanswerable, 1e-9)
+
+
+def summarize_scores(scores: Sequence[tuple[float, float]], golds: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """The means and, if some questions have no answer, those of the answerable and the unanswerable ones apart."""
+    summary: dict[str, Any] = mean_scores(scores)
+    if all(golds):
+        return summary
+    for name, is_answerable in (("answerable", True), ("unanswerable", False)):
+        if own := [pair for pair, gold in zip(scores, golds, strict=True) if bool(gold) == is_answerable]:
+            summary[name] = mean_scores(own) | {"questions": len(own)}
+    if any(golds):
+        summary["balanced_f1"] = float(balanced_f1(summary["answerable"]["f1"], summary["unanswerable"]["f1"]))
+    return summary
+
+
 def score_routes(predicted: Sequence[str], true: Sequence[str], domains: Sequence[str]) -> dict[str, Any]:
     """Accuracy, precision (the mean over domains) and the confusion matrix as {true: {predicted: count}}."""
     pairs, chosen = Counter(zip(true, predicted, strict=True)), Counter(predicted)

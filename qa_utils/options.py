@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args
 from qa_utils.errors import UserError
 from qa_utils.run_dir import DEFAULT_RUN, GENERALIST, run_of
 
-DEFAULT_MODEL = "distilbert/distilbert-base-uncased-distilled-squad"
+DEFAULT_MODEL = "deepset/tinyroberta-squad2"
+SQUAD_DISTILBERT = "distilbert/distilbert-base-uncased-distilled-squad"
 BARE_MODEL = "distilbert/distilbert-base-uncased"
 GATE_THRESHOLD = 0.95  # the first report's
 Precision = Literal["no", "bf16", "fp16"]
@@ -21,7 +22,7 @@ def require(options: object, names: str, low: float, high: float = math.inf) -> 
         value = getattr(options, name)
         if value is not None and not (isinstance(value, int | float) and low <= value <= high):
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise UserError(f"--{name} must be {allowed}, not {value!r}")
+            raise UserError(f"--{name} must be {allowed if low > -math.inf else 'a number'}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ class WindowOptions:
 @dataclass(frozen=True)
 class ModelOptions:
     model_name_or_path: str | None = None
-    """Folder or Hub name to start from. Default: the run's generalist, else its base, else the SQuAD DistilBERT."""
+    """Folder or Hub name to start from. Default: the run's generalist, else its base, else TinyRoBERTa."""
     freeze_layers: int | None = None
-    """Freeze the embeddings and this many layers; 0 trains all. Default: two thirds, or 0 for a bare encoder."""
+    """Freeze the embeddings and this many layers; 0 trains all. Default: the job's own, which is printed."""
+    freeze_embeddings: bool = False
+    """With --freeze_layers 0, train all but the embeddings, as a generalist does by default."""
     run_dir: Path | None = None
     """The run folder to start from and write to. Default: runs/default."""
     output_dir: Path | None = None
@@ -117,8 +120,12 @@ class TrainingOptions:
     """AdamW's, on matrices only."""
     max_grad_norm: float = 1.0
     """Clip gradients to this norm; 0 turns clipping off."""
+    trained_share: float | None = None
+    """Keep this share of what training changed, and the rest of the starting weights. Default: the job's own."""
+    keep_best_epoch: bool = False
+    """Score dev after each epoch and keep the best. It is the default for gates, --loss window and a bare encoder."""
     keep_last_epoch: bool = False
-    """Let dev pick no weights. It still fits the score and the threshold for "no answer"."""
+    """Let dev pick no weights, in any job. It still fits the score and the threshold for "no answer"."""
     seed: int = 0
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
@@ -137,7 +144,9 @@ class TrainingOptions:
         require(self, "num_train_epochs per_device_train_batch_size gradient_accumulation_steps", 1)
         require(self, "total_train_batch_size max_pack_tokens checkpointing_steps", 1)
         require(self, "learning_rate weight_decay max_grad_norm trunk_cache_gb", 0)
-        require(self, "warmup_ratio", 0, 1)
+        require(self, "warmup_ratio trained_share", 0, 1)
+        if self.keep_best_epoch and self.keep_last_epoch:
+            raise UserError("--keep_best_epoch and --keep_last_epoch contradict each other; give one")
         require(self, "seed", 0, 2**32 - 1)
 
 
@@ -148,19 +157,23 @@ class Recipe:
     learning_rate: float
     epochs: int
     batch_size: int
+    trained_share: float = 1.0
+    keep_best_epoch: bool = True
 
     def with_flags(self, options: TrainingOptions, processes: int) -> "Recipe":
         per_device = options.per_device_train_batch_size
         batch_size = per_device * processes if per_device else options.total_train_batch_size or self.batch_size
         return Recipe(
-            self.learning_rate if options.learning_rate is None else options.learning_rate,
-            options.num_train_epochs or self.epochs,
-            batch_size * options.gradient_accumulation_steps,
+            learning_rate=self.learning_rate if options.learning_rate is None else options.learning_rate,
+            epochs=options.num_train_epochs or self.epochs,
+            batch_size=batch_size * options.gradient_accumulation_steps,
+            trained_share=self.trained_share if options.trained_share is None else options.trained_share,
+            keep_best_epoch=(self.keep_best_epoch or options.keep_best_epoch) and not options.keep_last_epoch,
         )
 
 
 BARE_ENCODER = Recipe(learning_rate=3e-5, epochs=3, batch_size=16)
-POOLED = Recipe(learning_rate=5e-5, epochs=3, batch_size=8)
+TOP_LAYERS = Recipe(learning_rate=5e-5, epochs=3, batch_size=8)
 
 
 @dataclass(frozen=True)
@@ -170,7 +183,7 @@ class AnswerOptions:
     threshold: float | None = None
     """The gate's confidence under which the generalist answers. Default: the gate's own, 0.95."""
     max_answer_length: int | None = None
-    """The longest answer in tokens. Default: the checkpoint's, else 30."""
+    """The longest answer in tokens. Default: the checkpoint's, which is at least 64, else 200."""
     max_answer_words: int | None = None
     """Also limit answers to this many words; the first report's reduced output length is 9."""
     length_prior: float = 0.25
@@ -180,7 +193,7 @@ class AnswerOptions:
     exact: bool = False
     """Take no shortcuts: read every passage, with the model's whole overlap and without int8."""
     null_score_diff_threshold: float | None = None
-    """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, else never abstain."""
+    """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, or 0 for a SQuAD 2.0 model."""
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
     torch_compile: bool = False
@@ -189,6 +202,7 @@ class AnswerOptions:
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)
         require(self, "length_prior", 0, 10)
+        require(self, "null_score_diff_threshold", -math.inf)
         require(self, "max_answer_length max_answer_words n_best_size", 1)
         counts = (self.n_best_size, self.max_answer_length or 1, self.max_answer_words or 1)
         if not all(isinstance(count, int) for count in counts):

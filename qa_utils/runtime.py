@@ -108,16 +108,18 @@ def pick_precision(requested: str | None, device: torch.device) -> str:
     return precision
 
 
-def tune_process(device: torch.device, dtype: torch.dtype) -> None:
+def tune_process(device: torch.device, dtype: torch.dtype, is_int8: bool = False) -> None:
     """The process-wide settings that training and answering both want."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and padded batches rarely repeat one
     if platform.libc_ver()[0] == "glibc":
         # Stop glibc from releasing freed memory: faulting it back in slows each layer.
         for option, size in MALLOC_THRESHOLDS.items():
             ctypes.CDLL(None).mallopt(option, size)
-    if device.type == "cpu" and dtype == torch.float32:
-        # oneDNN keeps a kernel for each pack's shape, which pins freed memory. In fp32 it runs only the cheap GELU.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+    if device.type == "cpu":
+        # oneDNN keeps a kernel for each shape, which pins freed memory. In fp32 it runs only the cheap GELU.
+        # In int8 and bf16 it runs the products, so keep enough for the layers to share one pack's kernels.
+        kernels = 128 if dtype != torch.float32 else 16 if is_int8 else 0
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
 
 
 def _fast_precision(device: torch.device) -> str:
@@ -165,3 +167,17 @@ def map_in_parallel(
             by_process = gather_object([function(mine) if mine else []])
             yield from (by_process[index % world][index // world] for index in range(len(chunk)))
             bar.update(len(chunk))
+
+
+def in_main_process(action: Callable[[], Result]) -> Result:
+    """Act in the main process. All return its result or raise its error, so that none is left waiting."""
+    outcome: Result | UserError | None = None
+    if PartialState().is_main_process:
+        try:
+            outcome = action()
+        except (UserError, OSError) as error:
+            outcome = UserError(str(error))
+    shared = gather_object([outcome])[0]
+    if isinstance(shared, UserError):
+        raise shared
+    return shared

@@ -103,6 +103,14 @@ def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
 
+def read_weights(folder):
+    """A model's tensors, from one file or from shards."""
+    from safetensors.torch import load
+
+    files = sorted(Path(folder).glob("model*.safetensors"))
+    return {name: value for path in files for name, value in load(path.read_bytes()).items()}
+
+
 def flags(**values):
     """flags(seed=1, domain=["a", "b"], overwrite_output_dir=True) as a command line."""
     argv = []

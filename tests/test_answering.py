@@ -15,9 +15,10 @@ from conftest import (
     make_tokenizer,
     read_json,
     read_jsonl,
+    read_weights,
     write_records,
 )
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import adapt
 import run_moe
@@ -125,8 +126,13 @@ def cut(path):
     path.write_bytes(path.read_bytes()[:200])
 
 
-def drop_a_weight(path):
-    save_file({name: value for name, value in load_file(path).items() if "0.ffn.lin1.bias" not in name}, path)
+def cut_a_shard(folder):
+    cut(next(folder.glob("model*.safetensors")))
+
+
+def drop_a_weight(folder):
+    kept = {name: value for name, value in read_weights(folder).items() if "0.ffn.lin1.bias" not in name}
+    save_file(kept, folder / "model.safetensors")
 
 
 def blank_a_setting(path):
@@ -134,16 +140,16 @@ def blank_a_setting(path):
 
 
 def set_version(path):
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3, "novelty": 1'))
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 4, "novelty": 1'))
 
 
 @pytest.mark.parametrize(
     ("part", "damage", "message"),
     [
-        ("experts/fruit/model.safetensors", cut, "cannot load the model .*experts/fruit"),
-        ("experts/fruit/model.safetensors", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
+        ("experts/fruit", cut_a_shard, "cannot load the model .*experts/fruit"),
+        ("experts/fruit", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
         ("experts/fruit/config.json", cut, "cannot load the model .*experts/fruit"),
-        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 3"),
+        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 4"),
         ("experts/fruit/config.json", blank_a_setting, "experts/fruit: its setting max_seq_length is None"),
         ("generalist/config.json", lambda path: path.unlink(), "generalist holds no finished model"),
         ("generalist/tokenizer.json", lambda path: path.unlink(), "generalist has no fast tokenizer"),

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import pytest
-from conftest import call, flags, make_data, make_records, read_json, read_jsonl, write_records
+from conftest import call, flags, make_data, read_json, read_jsonl
 
-import report
 import run_moe
 import train_qa
-from benchmarks import cross_validate, growth, harness, speed, stock
+from benchmarks import growth, harness, speed, stock
 from qa_utils import load
 from qa_utils.errors import UserError
 
@@ -79,19 +78,3 @@ def test_data_folders_hold_every_domain_and_never_fewer_questions_than_asked(tmp
 def test_growth_answers_as_many_questions_as_it_names(tmp_path, tiny_model, tiny_data):
     timing = growth.measure("answer", 9, tiny_model, harness.DataFolders(Path(tiny_data), tmp_path))
     assert len(timing.answers) == 9 and timing.gigabytes > 0.1
-
-
-def test_cross_validation_scores_each_training_question_once_on_an_unseen_context(tmp_path, tiny_model):
-    records = make_records("fruit", 12, 0)
-    write_records(tmp_path / "data/train/fruit.jsonl", records + [r | {"id": f"{r['id']}b"} for r in records[:5]])
-    write_records(tmp_path / "cv/fold-0/data/train/stale.jsonl", records)
-    recipe = f"--recipe=--model_name_or_path {tiny_model} --num_train_epochs 1"
-    cross_validate.main([*flags(data_dir=tmp_path / "data", output_dir=tmp_path / "cv"), recipe])
-    scored = [row["id"] for row in read_jsonl(tmp_path / "cv/pooled/scores.jsonl")]
-    assert len(set(scored)) == len(scored) == 17
-    train, dev = ({r["context"] for r in read_jsonl(path)} for path in tmp_path.glob("cv/fold-0/data/*/fruit.jsonl"))
-    assert not train & dev
-    pooled = str(tmp_path / "cv/pooled")
-    report.main(["--result_dirs", pooled, "--output_dir", str(tmp_path / "report")])
-    table = (tmp_path / "report/report.md").read_text(encoding="utf-8")
-    assert "| fruit | 17 |" in table and "no gold answers" not in table

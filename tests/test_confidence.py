@@ -19,9 +19,9 @@ from qa_utils import UserError, load
 from qa_utils.data.examples import Example
 from qa_utils.metrics import score_quality
 from qa_utils.model.novelty import NoveltyDetector
+from qa_utils.predict.answers import rescale_n_best
 from qa_utils.predict.calibration import evidence, fit_calibration, sigmoid
 from qa_utils.predict.decoding import Span
-from qa_utils.predict.mixture import rescale_n_best
 from qa_utils.train.span_task import fit_on_dev
 
 

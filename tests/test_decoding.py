@@ -1,5 +1,9 @@
 """The decoder against brute force, the losses against their definitions, and the scorer against worked cases."""
 
+import re
+import tracemalloc
+from unittest import mock
+
 import evaluate
 import numpy as np
 import pytest
@@ -12,10 +16,10 @@ from torch.nn.functional import cross_entropy
 from qa_utils.data.examples import Example
 from qa_utils.data.labels import training_windows
 from qa_utils.data.windows import Windower
-from qa_utils.metrics import score_answer, score_answers, score_routes
+from qa_utils.metrics import score_answer, score_routes, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.predict.calibration import fit_null_threshold
-from qa_utils.predict.decoding import best_spans, span_scores
+from qa_utils.predict.decoding import SpanScores, best_spans, length_scores, list_answers
 from qa_utils.train.losses import question_loss, window_loss
 
 WINDOWER = Windower(make_tokenizer(), max_seq_length=16, doc_stride=4)
@@ -32,7 +36,10 @@ def brute_force(question, logits, max_tokens, max_words):
         for first in range(window.context_length):
             for last in range(first, min(first + max_tokens, window.context_length)):
                 span = question.offsets[window.first_token + first, 0], question.offsets[window.first_token + last, 1]
-                if len(question.example.context[slice(*span)].split()) <= (max_words or max_tokens):
+                context = question.example.context
+                cuts_word = any(re.fullmatch(r"\w\w", context[max(0, edge - 1) : edge + 1]) for edge in span)
+                text = context[slice(*span)]
+                if len(text.split()) <= (max_words or max_tokens) and not cuts_word and re.search(r"\w", text):
                     score = own[window.context_start + first, 0] + own[window.context_start + last, 1]
                     scores[span] = max(score, scores.get(span, -np.inf))
     total, distinct = sum(np.exp(score) for score in scores.values()), {}
@@ -45,13 +52,15 @@ def brute_force(question, logits, max_tokens, max_words):
     st.lists(st.sampled_from(["red ", "xyz ", "pear\n", "well-", "é ", ". "]), max_size=40),
     st.integers(1, 20),
     st.none() | st.integers(1, 4),
-    st.integers(1, 12),
+    st.integers(1, 12) | st.just(300),
     st.integers(0, 1000),
+    st.sampled_from([1, 50, 10_000]),
 )
-def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed):
+def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed, block):
     question, rng = ask("".join(words)), np.random.default_rng(seed)
     logits = [rng.normal(size=(len(window), 2)).astype(np.float32) for window in question.windows]
-    spans, _ = best_spans(question, span_scores(question, logits, max_tokens, max_words), count)
+    with mock.patch("qa_utils.predict.decoding.BLOCK_ENTRIES", block):
+        spans = best_spans(SpanScores(question, logits, np.zeros(max_tokens, np.float32), max_words), count)
     expected = brute_force(question, logits, max_tokens, max_words)[:count]
     assert [(span.answer, span.start, span.end) for span in spans] == [row[:3] for row in expected]
     assert [span.score for span in spans] == pytest.approx([row[3] for row in expected], rel=1e-4)
@@ -64,7 +73,7 @@ def test_one_token_answers_at_both_ends_of_the_context(window, token, expected):
     for each, own in zip(question.windows, logits, strict=True):
         own[each.context] = 0
     logits[window][question.windows[window].context][token] = 5
-    (span,), _ = best_spans(question, span_scores(question, logits, 30, None), 1)
+    (span,) = best_spans(SpanScores(question, logits, np.zeros(30, np.float32), None), 1)
     assert len(logits) > 2
     assert (span.start, span.end) == expected
 
@@ -90,9 +99,11 @@ def test_question_loss_normalises_over_windows_and_sums_over_occurrences(spans, 
     pairs = list(zip(windows, logits.exp().split(batch.lengths), strict=True))
     null = min((own[0] for _, own in pairs), key=torch.prod) * can_abstain
     total = sum(own[window.context].sum(0) for window, own in pairs) + null
-    right = [own[first, 0] * own[last, 1] for window, own in pairs for first, last in window.answers]
+    right = [(own[label.first, 0] * own[label.last, 1], label) for window, own in pairs for label in window.answers]
     assert len(right) >= 9 * len(spans)
-    expected = -((sum(right) if spans else null.prod()) / total.prod()).log() / 2
+    anywhere, marked = sum(p for p, _ in right), sum(p for p, label in right if label.is_marked)
+    credit = anywhere**0.75 * marked**0.25 if spans else null.prod()
+    expected = -(credit / total.prod()).log() / 2
     torch.testing.assert_close(question_loss(logits, batch, [windows], can_abstain), expected[None])
 
 
@@ -119,13 +130,68 @@ def test_the_metric_loads_through_evaluate(tmp_path):
 
 
 @given(st.lists(st.tuples(st.integers(-3, 3), st.sampled_from([(), ("red",), ("plum",), ("red plum",)])), min_size=1))
-def test_no_threshold_beats_the_fitted_one(questions):
+def test_no_threshold_beats_the_fitted_one_by_more_than_a_question(questions):
     margins, golds = zip(*questions, strict=True)
 
-    def f1(threshold):
-        return score_answers(["" if margin > threshold else "red" for margin in margins], golds)["f1"]
+    def balanced(threshold):
+        scores = [score_answer("" if margin > threshold else "red", gold) for margin, gold in questions]
+        return summarize_scores(scores, golds).get("balanced_f1", 0)
 
-    assert f1(fit_null_threshold(["red"] * len(golds), margins, golds)) == pytest.approx(max(map(f1, range(-4, 4))))
+    fitted = fit_null_threshold(["red"] * len(golds), margins, golds)
+    assert balanced(fitted) >= max(map(balanced, range(-4, 4))) - 100 / len(golds) - 1e-6
+
+
+def test_abstaining_on_everything_is_neither_fitted_nor_hidden():
+    golds = [("red",)] * 4 + [()] * 16
+    margins = [-1, -1, 3, 3, *[-2] * 4, *[4] * 12]
+    assert fit_null_threshold(["red", "plum", "plum", "plum", *["red"] * 16], margins, golds) > -1
+    summary = summarize_scores([score_answer("", gold) for gold in golds], golds)
+    assert (summary["f1"], summary["answerable"]["f1"], summary["unanswerable"]["f1"]) == (80, 0, 100)
+    assert summary["balanced_f1"] == 0
+
+
+def test_the_marked_place_teaches_more_than_its_look_alike():
+    windows = training_windows(ask("red pear . red plum", ((11, 14),)), WINDOWER, True, 99)
+    logits = torch.zeros(len(windows[0]), 2, requires_grad=True)
+    question_loss(logits, Batch(windows, torch.device("cpu")), [windows], False).backward()
+    look_alike, _, _, marked, _ = -logits.grad[windows[0].context, 0]
+    assert marked > 1.5 * look_alike > 0
+
+
+def cell(context, *answers):
+    spans = tuple((context.index(text), context.index(text) + len(text)) for text in answers)
+    return WINDOWER([Example("0", "what ?", context, answers, spans, is_cell=True)])[0]
+
+
+@pytest.mark.parametrize("answers", [("red apple", "blue plum"), ("red apple . pear " + "seed " * 20 + "blue plum",)])
+def test_what_the_loss_teaches_a_cell_is_what_the_decoder_lists(answers):
+    question = cell("ripe . red apple . pear " + "seed " * 20 + "blue plum . juice", *answers)
+    windows = training_windows(question, WINDOWER, True, 99)
+    assert windows == question.windows
+    batch = Batch(windows, torch.device("cpu"))
+    logits = torch.zeros(sum(batch.lengths), 2, requires_grad=True)
+    for _ in range(100):
+        loss = question_loss(logits, batch, [windows], True)
+        logits.data -= 10 * torch.autograd.grad(loss, logits)[0]
+    assert loss < 0.1  # which two answers that competed could not reach
+    own = [each.numpy() for each in logits.detach().split(batch.lengths)]
+    scores = SpanScores(question, own, np.zeros(100, np.float32), None)
+    assert {span.answer for span in list_answers(scores, scores.best_logit - 4)} == set(answers)
+
+
+def test_no_length_is_ruled_out_by_a_hundred_short_answers():
+    prior = 0.25 * length_scores([0.0, 0.3], 64)
+    assert prior.argmax() == 0 and prior.max() - prior.min() < 4
+
+
+def test_memory_stays_flat_on_a_long_context_with_long_answers():
+    (question,) = Windower(make_tokenizer(), 384, 128)([Example("0", "what ?", "red " * 100_000)])
+    logits = [np.zeros((len(window), 2), np.float32) for window in question.windows]
+    tracemalloc.start()
+    best_spans(SpanScores(question, logits, np.zeros(384, np.float32), None), 5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6  # all spans at once would take 150 MB
 
 
 def test_route_scores():

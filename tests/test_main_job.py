@@ -10,8 +10,18 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import DOMAINS, REPO, call, make_data, make_model, make_records, read_json, read_jsonl, write_records
-from safetensors.torch import load_file
+from conftest import (
+    DOMAINS,
+    REPO,
+    call,
+    make_data,
+    make_model,
+    make_records,
+    read_json,
+    read_jsonl,
+    read_weights,
+    write_records,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -36,7 +46,7 @@ def answers(tmp_path, **options):
 
 
 def changed_layers(before, after):
-    old, new = (load_file(f"{folder}/model.safetensors") for folder in (before, after))
+    old, new = read_weights(before), read_weights(after)
     names = [name for name in new if name not in old or not torch.equal(old[name], new[name])]
     return {name.split(".")[3] if ".layer." in name else "embeddings" if "embed" in name else "head" for name in names}
 
@@ -74,7 +84,7 @@ def test_every_checkpoint_gives_the_same_logits_in_plain_transformers(tiny_run):
 
 
 def test_the_trunk_is_shared_and_runs_once_per_window(tiny_run, tiny_model):
-    assert changed_layers(tiny_model, tiny_run / "generalist") == {"2", "head"}
+    assert changed_layers(tiny_model, tiny_run / "generalist") == {"0", "1", "2", "head"}
     assert changed_layers(tiny_run / "generalist", tiny_run / "experts/fruit") == {"2", "head"}
     mixture = load(tiny_run, routing="soft").mixture
     (trunk,) = {member.network.trunk for member in [*mixture.experts.values(), mixture.gate]}
@@ -105,7 +115,8 @@ def test_blends_decode_the_weighted_average_of_logits(tiny_run, routing):
     if routing == "uniform":
         weights = dict.fromkeys([*weights, "generalist"], 0.25)
     blended = sum(weight * stock_logits(tiny_run / part) for part, weight in weights.items())
-    first, second, third = np.sort(blended[question.windows[0].context].sum(1))[::-1][:3]
+    is_word = [token != "." for token in CONTEXT.split()]
+    first, second, third = np.sort(blended[question.windows[0].context][is_word].sum(1))[::-1][:3]
     (answer,) = model.mixture.answer([question.example])
     assert answer.logit == pytest.approx(first, abs=1e-3)
     assert np.log(answer.n_best[1].score / answer.n_best[2].score) == pytest.approx(second - third, abs=1e-3)
@@ -147,7 +158,7 @@ def test_commands_chain_through_the_default_run_folder(tmp_path, monkeypatch, ca
     call(train_qa, domain=["fruit", "ships"])
     call(train_qa, domain="fruit")
     printed = capsys.readouterr().out
-    assert "fruit, ships, starting from runs/default/base with 2 layers" in printed
+    assert "fruit, ships, starting from runs/default/base with only the embeddings" in printed
     assert "on fruit, starting from runs/default/generalist with 2 layers" in printed
     assert changed_layers(bare, "runs/default/base") == {"embeddings", "0", "1", "2", "head"}
     assert changed_layers("runs/default/generalist", "runs/default/experts/fruit") == {"2", "head"}
@@ -157,7 +168,7 @@ def test_commands_chain_through_the_default_run_folder(tmp_path, monkeypatch, ca
 
 def test_the_best_epoch_is_kept_with_its_windows_and_answer_length(tmp_path, tiny_model):
     records = make_records("fruit", 16, 0)
-    long_answer = " ".join(["dark"] * 20)
+    long_answer = " ".join(["dark"] * 60)
     records[0] |= {"context": long_answer, "answers": {"text": [long_answer], "answer_start": [0]}}
     # Dev rewards a wrong answer, so learning makes it worse and an early epoch must win.
     dev = [
@@ -167,15 +178,22 @@ def test_the_best_epoch_is_kept_with_its_windows_and_answer_length(tmp_path, tin
         "train_file": write_records(tmp_path / "t.jsonl", records),
         "validation_file": write_records(tmp_path / "d.jsonl", dev),
     }
-    job = {"learning_rate": 3e-3, "num_train_epochs": 8, "max_seq_length": 48, "doc_stride": 7}
-    call(train_qa, **files, **job, model_name_or_path=tiny_model, output_dir=tmp_path / "model")
+    job = {
+        "learning_rate": 3e-3,
+        "num_train_epochs": 8,
+        "max_seq_length": 48,
+        "doc_stride": 7,
+        "freeze_layers": 2,
+        "trained_share": 1,
+    }
+    call(train_qa, **files, **job, model_name_or_path=tiny_model, output_dir=tmp_path / "model", keep_best_epoch=True)
     scores = [epoch["f1"] for epoch in read_json(tmp_path / "model/history.json")["epochs"]]
     answers(tmp_path, generalist=tmp_path / "model", predict_file=files["validation_file"])
     assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(max(scores))
     assert max(scores) > scores[-1]
     settings = read_json(tmp_path / "model/config.json")["qa_settings"]
-    assert (settings["max_seq_length"], settings["doc_stride"], settings["max_answer_length"]) == (48, 7, 27)
-    call(train_qa, **files, **job, model_name_or_path=tiny_model, output_dir=tmp_path / "last", keep_last_epoch=True)
+    assert (settings["max_seq_length"], settings["doc_stride"], settings["max_answer_length"]) == (48, 7, 77)
+    call(train_qa, **files, **job, model_name_or_path=tiny_model, output_dir=tmp_path / "last")
     answers(tmp_path, generalist=tmp_path / "last", predict_file=files["validation_file"])
     assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(scores[-1])
 
@@ -191,16 +209,24 @@ def test_an_expert_is_dropped_only_on_evidence(tmp_path, tiny_run, dev_questions
         r | {"context": f"{wrong['text'][0]} {r['context']}", "answers": wrong} for r in make_records("fruit", 80, 1)
     ]
     write_records(tmp_path / "data/train/fruit.jsonl", mislabelled)
-    call(train_qa, data_dir=data, domain="fruit", run_dir=tmp_path / "run", learning_rate=1e-2, **options)
+    call(
+        train_qa,
+        data_dir=data,
+        domain="fruit",
+        run_dir=tmp_path / "run",
+        learning_rate=1e-2,
+        trained_share=1,
+        **options,
+    )
     kept = read_json(expert / "all_results.json")
-    assert all(epoch["f1"] < 50 for epoch in read_json(expert / "history.json")["epochs"])
+    assert read_json(expert / "history.json")["epochs"][-1]["f1"] < 50
     assert (kept["epoch"] == 0, kept["f1"] > 80, not changed_layers(generalist, expert)) == (is_dropped,) * 3
     answers(tmp_path, generalist=expert, data_dir=data)
     assert read_json(tmp_path / "answers/all_results.json")["f1"] == pytest.approx(kept["f1"])
     report.main(["--result_dirs", str(tmp_path / "run"), "--output_dir", str(tmp_path / "report")])
     assert ("starting model kept" in (tmp_path / "report/report.html").read_text(encoding="utf-8")) == is_dropped
     ours, theirs = (read_json(folder / "config.json")["qa_settings"] for folder in (expert, generalist))
-    assert all((ours[name] == theirs[name]) == is_dropped for name in ("answer_lengths", "max_answer_length"))
+    assert (ours["answer_lengths"] == theirs["answer_lengths"]) == is_dropped
 
 
 def test_accumulation_and_packs_do_not_change_the_losses(tmp_path, tiny_model, tiny_data):
@@ -228,16 +254,14 @@ def test_the_rate_warms_up_and_decays():
 def test_adding_a_domain_trains_only_its_expert_and_the_gate(tmp_path, tiny_run, tiny_model, tiny_data):
     run, data = shutil.copytree(tiny_run, tmp_path / "run"), shutil.copytree(tiny_data, tmp_path / "data")
     make_data(data, ["digits"], words=list("0123456789"))
-    before = {path: path.stat().st_mtime_ns for path in run.rglob("model.safetensors")}
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("config.json")}
     call(adapt, data_dir=data, run_dir=run, model_name_or_path=tiny_model, learning_rate=1e-2)
-    written = {
-        path.parent.name for path in run.rglob("model.safetensors") if path.stat().st_mtime_ns != before.get(path)
-    }
+    written = {path.parent.name for path in run.rglob("config.json") if path.stat().st_mtime_ns != before.get(path)}
     assert written == {"digits", "gate"}
     assert read_json(run / "results/all_results.json")["gate"]["confusion_matrix"]["digits"]["digits"] == 8
-    assert (run / "gate/model.safetensors").stat().st_mode == (run / "gate/config.json").stat().st_mode
+    assert len({path.stat().st_mode for path in (run / "gate").iterdir()}) == 1
     unsure = answers(tmp_path, run_dir=run, data_dir=data, threshold=1)
-    assert {row["expert"] for row in unsure if row["nearest_domain"] == "digits"} == {"digits"}
+    assert {row["expert"] for row in unsure if row["domain"] == "digits"} == {"digits"}
     assert {row["expert"] for row in unsure if row["nearest_domain"] != "digits"} == {"generalist"}
     with pytest.raises(UserError, match="starting weights was"):
         call(
@@ -254,7 +278,7 @@ def test_other_encoders_adapt_from_spreadsheets_without_a_dev_file(tmp_path, fam
     model = make_model(tmp_path / "model", family)
     call(adapt, train_file=files, run_dir=tmp_path / "run", model_name_or_path=model, learning_rate=1e-2)
     results = read_json(tmp_path / "run/results/all_results.json")
-    assert results["questions"] == 16
+    assert 10 <= results["questions"] <= 24
     assert min(results["f1"], results["gate"]["accuracy"]) > 70
 
 

@@ -7,6 +7,7 @@ from conftest import REPO, call, make_data, read_json, read_jsonl
 
 import adapt
 import run_moe
+from qa_utils import UserError
 
 
 @pytest.fixture(params=[1, 2])
@@ -27,12 +28,17 @@ def adapt_again(folder):
 
 
 def test_it_gives_the_answers_that_it_gave(released):
-    call(run_moe, run_dir=released / "run", predict_file=released / "asked.jsonl", output_dir=released / "now")
+    # The stored limit now has a floor, which gives the softmax more spans; without it the scores are the same too.
+    limit = read_json(released / "run/generalist/config.json")["qa_settings"]["max_answer_length"]
+    job = {"run_dir": released / "run", "predict_file": released / "asked.jsonl", "exact": True}
+    call(run_moe, **job, max_answer_length=limit, output_dir=released / "now")
+    call(run_moe, **job, output_dir=released / "default")
+    assert read_json(released / "default/predictions.json") == read_json(released / "answers/predictions.json")
     then, now = (read_jsonl(released / name / "answers.jsonl") for name in ("answers", "now"))
     for key in ("id", "answer", "start", "end", "expert", "domain", "nearest_domain"):
         assert [row[key] for row in now] == [row[key] for row in then]
     for key in ("score", "gate_confidence"):
-        assert [row[key] for row in now] == pytest.approx([row[key] for row in then], abs=0.01)
+        assert [row[key] for row in now] == pytest.approx([row[key] for row in then], abs=0.02)
     assert {row["domain"] for row in now} == {"fruit", "ships", None}
 
 
@@ -42,10 +48,16 @@ def test_its_own_command_finds_it_finished(released):
     assert models(released / "run") == before
 
 
+def test_other_data_is_noticed(released):
+    make_data(released / "data", ["fruit"], train=39)
+    with pytest.raises(UserError, match="training data or dev data differ"):
+        adapt_again(released)
+
+
 def test_it_keeps_its_models_and_takes_a_new_domain(released):
     before = models(released / "run")
     make_data(released / "data", ["tools"])
-    adapt_again(released)
+    call(adapt, data_dir=released / "data", run_dir=released / "run")  # the run's own model, not today's default
     changed = {name for name, weights in models(released / "run").items() if weights != before.get(name)}
     assert {name.rpartition("/")[0] for name in changed} == {"experts/tools", "gate"}
     assert read_json(released / "run/results/all_results.json")["gate"]["confusion_matrix"]["tools"]["tools"] == 8

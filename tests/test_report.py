@@ -15,8 +15,8 @@ from qa_utils import UserError
 from qa_utils.data.examples import Example
 from qa_utils.files import write_json
 from qa_utils.metrics import score_routes
+from qa_utils.predict.answers import Answer
 from qa_utils.predict.grading import grade, mistakes
-from qa_utils.predict.mixture import Answer
 from qa_utils.predict.outputs import write_outputs
 from qa_utils.report import results
 

@@ -9,15 +9,19 @@ import random
 import resource
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
 import threading
 from functools import cache, partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from conftest import call, flags, make_data, make_model, read_json
+from filelock import SoftFileLock
 from launching import PATIENCE, before_call, run_script
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tqdm import tqdm
@@ -42,6 +46,7 @@ def job(tmp_path_factory):
         "total_train_batch_size": 4,
         "checkpointing_steps": 2,
         "learning_rate": 3e-3,
+        "keep_best_epoch": True,
     }
 
 
@@ -160,11 +165,21 @@ def signal_in_save():
     [
         (partial(signal_before, loop.__name__, "_step", 5, signal.SIGTERM), 75, [5]),
         (partial(signal_before, loop.__name__, "_step", 9, signal.SIGUSR1), 75, [9]),
+        (partial(signal_before, loop.__name__, "_step", 5, signal.SIGINT), 75, [5]),
+        (partial(signal_before, span_task.__name__, "map_in_parallel", 1, signal.SIGINT), 75, [3]),
         (signal_in_save, 75, [3]),
         (partial(signal_before, loop.__name__, "_prepare", 1, signal.SIGUSR1), -signal.SIGUSR1, []),
         (partial(signal_before, span_task.__name__, "map_in_parallel", 1, signal.SIGTERM), -signal.SIGTERM, [3]),
     ],
-    ids=["in a step", "in the last step", "in a save", "before the loop", "in an evaluation"],
+    ids=[
+        "in a step",
+        "in the last step",
+        "Ctrl-C",
+        "Ctrl-C in an evaluation",
+        "in a save",
+        "before the loop",
+        "in an evaluation",
+    ],
 )
 def test_a_signal_loses_no_step_and_leaves_one_checkpoint(job, unbroken, tmp_path, fault, code, saved):
     assert train(job, tmp_path, fault=fault)[0] == [code]
@@ -307,3 +322,29 @@ def test_tensorboard_gets_each_step_once_across_a_stop(job, tmp_path):
     logged = sorted((event.step, event.value) for event in events.Scalars("train/loss"))
     assert logged == list(enumerate(history["losses"], start=1))
     assert sorted(event.step for event in events.Scalars("dev/f1")) == [3, 6, 9]
+
+
+def test_no_file_is_still_mapped_when_a_checkpoint_is_deleted(job, stopped, monkeypatch):
+    discard, mapped = TrainerOutput._discard, []
+
+    def note_and_discard(output, checkpoints):
+        mapped.extend(each.path for each in psutil.Process().memory_maps() if "in_progress" in each.path)
+        discard(output, checkpoints)
+
+    monkeypatch.setattr(TrainerOutput, "_discard", note_and_discard)
+    call(train_qa, **job, output_dir=stopped)
+    assert (stopped / "config.json").exists() and not mapped
+
+
+@pytest.mark.parametrize("host", [socket.gethostname(), "another-node"])
+def test_a_killed_jobs_lock_where_flock_is_unsupported(job, tmp_path, monkeypatch, host):
+    monkeypatch.setattr("qa_utils.train.resume.FileLock", SoftFileLock)  # what filelock falls back to
+    with subprocess.Popen(["true"]) as ended:
+        (tmp_path / "in_progress").mkdir()
+    (tmp_path / "in_progress/lock").write_text(f"{ended.pid}\n{host}\n")
+    if host == "another-node":  # nobody can tell whether that job still runs
+        with pytest.raises(UserError, match=r"delete .*in_progress/lock"):
+            call(train_qa, **job, output_dir=tmp_path)
+        (tmp_path / "in_progress/lock").unlink()
+    call(train_qa, **job, output_dir=tmp_path)
+    assert (tmp_path / "config.json").exists()

@@ -64,7 +64,7 @@ def test_labels_point_at_the_answer_and_survive_the_cap(context, data, every_occ
     windows = training_windows(question, windower, every_occurrence, limit)
     labelled = set()
     for window in windows:
-        for positions in window.answers:
+        for *positions, _, _ in window.answers:
             begin, end = (at - window.context_start + window.first_token for at in positions)
             assert window.context.start <= positions[0] <= positions[1] < window.context.stop
             labelled.add((question.offsets[begin, 0], question.offsets[end, 1]))
@@ -76,8 +76,8 @@ def test_labels_point_at_the_answer_and_survive_the_cap(context, data, every_occ
 
 def test_occurrences_are_whole_words_in_any_case():
     example = Example("0", "?", "red, Red and tired reds", ("red",), ((0, 3),))
-    assert set(occurrences(example)) == {(0, 3), (5, 8)}
-    assert set(occurrences(Example("0", "?", "500, $4,500 and 500,000", ("500",), ((0, 3),)))) == {(0, 3)}
+    assert set(occurrences(example.context, example.spans)) == {(0, 3), (5, 8)}
+    assert set(occurrences("500, $4,500 and 500,000", [(0, 3)])) == {(0, 3)}
 
 
 def test_a_question_or_stride_that_leaves_no_room_is_named():
@@ -96,10 +96,10 @@ def test_training_windows_are_cached_by_content_and_settings(tmp_path, monkeypat
     ]
 
     def files(examples, windower):
-        return TrainingSet([(examples, [])], windower, 6), len(list((tmp_path / "windows").iterdir()))
+        return TrainingSet([(examples, [])], windower, 6), len(list(tmp_path.glob("windows/*.arrow")))
 
     data, count = files(examples, make_windower())
-    assert (count, data.longest_answer, data.has_unanswerable) == (1, 2, False)
+    assert (count, data.longest_answer, data.can_abstain) == (1, 2, False)
     assert [len(data[item]) for item in range(4)] == [1, 1, 2, 2]
     assert data.sizes.tolist() == [sum(map(len, data[item])) for item in range(4)]
     assert files([replace(example, source="moved") for example in examples], make_windower())[1] == 1

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qa_utils.data.text import is_whole, plain_form
+from qa_utils.data.text import plain_form
+from qa_utils.data.words import is_whole
 from qa_utils.errors import UserError
 
 Span = tuple[int, int]

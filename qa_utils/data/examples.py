@@ -1,11 +1,13 @@
 """One question about one context: what every reader yields and every script consumes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+from qa_utils.data.text import canonical
 from qa_utils.errors import UserError
 
 MAX_CONTEXT_CHARACTERS = 2_000_000
@@ -28,6 +30,8 @@ class Example:
     """Where each further document begins, when `context` joins several. No window or answer crosses a break."""
     is_cell: bool = False
     """A document and a question, as in a sheet: `spans` is then a list of answers, not alternatives."""
+    passages: tuple[tuple[int, int], ...] = ()
+    """The parts of a long context that were selected for reading. Empty: all of it."""
 
     @classmethod
     def asked(cls, question: str, contexts: Sequence[str], id: str = "0") -> "Example":
@@ -46,10 +50,27 @@ class Example:
         return f"{self.source}: question {self.id!r}" if self.source else f"question {self.id!r}"
 
     @property
-    def document_length(self) -> int:
-        """The characters of the context or, if it joins several documents, of the first that is not blank."""
-        documents = (self.context[a : b - 1] for a, b in pairwise([0, *self.breaks, len(self.context) + 1]))
-        return next((len(text) for text in documents if text and not text.isspace()), 0)
+    def documents(self) -> tuple[tuple[int, int], ...]:
+        """Where each of the documents that the context joins stands in it."""
+        return tuple((start, stop - 1) for start, stop in pairwise([0, *self.breaks, len(self.context) + 1]))
+
+    @property
+    def regions(self) -> tuple[tuple[int, int], ...]:
+        """The parts of the context that are read. No window or answer runs from one into the next."""
+        return self.passages or self.documents
+
+    @property
+    def answer_groups(self) -> list[list[tuple[int, int]]]:
+        """The labelled spans of each answer that a model should give: one answer, or each of a cell's list."""
+        groups = defaultdict(list)
+        for start, end in self.spans:
+            groups[canonical(self.context[start:end]) if self.is_cell else ""].append((start, end))
+        return list(groups.values())
+
+    @property
+    def marked_spans(self) -> list[tuple[int, int]]:
+        """The places that the label points to. Where a cell's answer stands several times, that is the first."""
+        return [min(group) for group in self.answer_groups] if self.is_cell else list(self.spans)
 
     def to_record(self) -> dict[str, Any]:
         """The project's own JSON Lines record, which is the Hub's SQuAD schema."""

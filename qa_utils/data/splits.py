@@ -265,3 +265,8 @@ def lock(data_dir: Path) -> AbstractContextManager[object]:
     from filelock import FileLock
 
     return FileLock(data_dir / LOCK_FILE)
+
+
+def held_out_domains(data: DataOptions) -> list[str]:
+    """The domains without a dev file. A dev file is the user's own measure, and is never learned."""
+    return [domain for domain, files in job_files(data, "dev").items() if not files]

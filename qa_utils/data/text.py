@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import sentencex
 
+from qa_utils.data.words import is_whole
 from qa_utils.files import digest
 
 PLAIN_MARKS = str.maketrans("‘’‚ʼ“”„«»‐‒–—−", "''''" + '"""""' + "-----")
 INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")  # soft hyphen, zero-width and direction marks
-INSIDE_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
 FILE_NAME = re.compile(  # with spaces only if it starts as a path does
     r"(\S+|([.~]*/|[a-z]:\\).+)\.(txt|md|pdf|docx?|rtf|html?|csv|tsv|jsonl?|xlsx?)(\?\S*)?", re.IGNORECASE
 )
@@ -32,22 +32,6 @@ def plain_form(text: str) -> str:
     if text.isascii():
         return text.lower()
     return INVISIBLE.sub("", unicodedata.normalize("NFKD", text).casefold().translate(PLAIN_MARKS))
-
-
-def is_whole(context: str, span: tuple[int, int]) -> bool:
-    """False for "art" in "party" and "40" in "40,000". Scripts without case may have no spaces, so they pass."""
-    return not any(_splits_word(context, edge) for edge in span)
-
-
-def _splits_word(context: str, edge: int) -> bool:
-    before = INVISIBLE.sub("", context[max(0, edge - 8) : edge])
-    after = INVISIBLE.sub("", context[edge : edge + 8])
-    if not before or not after:
-        return False
-    if unicodedata.combining(after[0]) or INSIDE_NUMBER.match(before + after, len(before)):
-        return True
-    letter_before = next((character for character in reversed(before) if not unicodedata.combining(character)), "")
-    return all(character.islower() or character.isupper() for character in (letter_before, after[0]))
 
 
 def whole_occurrences(context: str, text: str) -> Iterator[tuple[int, int]]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, chain, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from qa_utils.data.examples import Example
+from qa_utils.data.words import TokenEdges
 from qa_utils.errors import UserError
 from qa_utils.files import digest
 
@@ -15,14 +16,23 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+class Label(NamedTuple):
+    """An answer's place in a training window. Of one that no window holds whole, the missing end is None."""
+
+    first: int | None  # positions in input_ids
+    last: int | None
+    group: int = 0  # which of a cell's answers this is
+    is_marked: bool = True  # False for another place with the same text
+
+
 @dataclass(eq=False, slots=True)
 class Window:
     input_ids: np.ndarray
     context_start: int  # where the context's tokens begin in input_ids
     context_length: int
-    first_token: int  # where they begin in the whole context
+    first_token: int  # where they begin in the tokenized context
     context_type: int = 0  # their token type
-    answers: Sequence[Sequence[int]] = ()  # for training: first and last position of each answer in input_ids
+    answers: Sequence[Label] = ()
     trunk_outputs: dict[str, Any] = field(default_factory=dict)  # kept here between the gate and the experts
 
     def __len__(self) -> int:
@@ -33,22 +43,34 @@ class Window:
         return slice(self.context_start, self.context_start + self.context_length)
 
 
+@dataclass(frozen=True)
+class TokenizedContext:
+    """The regions of a context that are read, end to end."""
+
+    ids: np.ndarray
+    edges: TokenEdges  # with offsets in the whole context
+    regions: list[tuple[int, int]]  # the tokens of each region that has any
+
+
 @dataclass(slots=True)
 class Question:
     """An example in tokens."""
 
     example: Example
     prefix: list[int]  # all that stands before the context in each window
-    context_ids: np.ndarray
-    offsets: np.ndarray  # (tokens, 2): each context token's characters
+    context: TokenizedContext
     windows: list[Window] = field(default_factory=list)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.context.edges.offsets
 
 
 def chunks(examples: Sequence[Example], characters: int) -> Iterator[Sequence[Example]]:
     """Runs of examples with about this much text, so that memory does not grow with the input."""
     first = size = 0
     for stop, example in enumerate(examples, start=1):
-        size += len(example.question) + len(example.context)
+        size += len(example.question) + sum(end - start for start, end in example.regions)
         if size >= characters or stop == len(examples):
             yield examples[first:stop]
             first, size = stop, 0
@@ -69,7 +91,7 @@ class Windower:
         self.opening = pair.ids[: question[0]]
         self.separator = pair.ids[question[-1] + 1 : context[0]]
         self.closing = np.array(pair.ids[context[-1] + 1 :], np.int32)
-        self.context_type = pair.type_ids[context[0]] if "token_type_ids" in tokenizer.model_input_names else 0
+        self.context_type = pair.type_ids[context[0]]
         self.key = digest([self.tokenizer_key, self.context_type, max_seq_length, doc_stride])
         room = max_seq_length - len(self.opening) - len(self.separator) - len(self.closing) - 1
         if doc_stride >= room:
@@ -85,27 +107,43 @@ class Windower:
         questions = self.tokenize([example.question.strip() for example in examples])
         return [self.opening + question + self.separator for question in questions]
 
-    def __call__(self, examples: Sequence[Example]) -> list[Question]:
-        texts = list(dict.fromkeys(example.context for example in examples))
-        contexts = {}
-        for text, encoding in zip(texts, self.backend.encode_batch(texts, add_special_tokens=False), strict=True):
-            offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
-            contexts[text] = np.array(encoding.ids, np.int32), offsets
-
+    def __call__(self, examples: Sequence[Example], overlap: int | None = None) -> list[Question]:
+        """`overlap` may lower the model's own."""
+        overlap = self.doc_stride if overlap is None else min(overlap, self.doc_stride)
+        contexts = self._tokenize_contexts(examples)
         questions = []
-        for example, prefix in zip(examples, self.prefixes(examples), strict=True):
-            question = Question(example, prefix, *contexts[example.context])
+        for example, prefix, context in zip(examples, self.prefixes(examples), contexts, strict=True):
+            question = Question(example, prefix, context)
             room = self.room(question)
             # A long question shrinks the overlap, so that it cannot multiply the windows without bound.
-            step = max(room - self.doc_stride, room // 8, 1)
-            breaks = np.searchsorted(question.offsets[:, 0], example.breaks).tolist() if example.breaks else []
+            step = max(room - overlap, room // 8, 1)
             question.windows = [
                 self.window(question, first, stop)
-                for begin, stop in pairwise(sorted({0, *breaks, len(question.context_ids)}))
+                for begin, stop in context.regions
                 for first in range(begin, max(stop - room, begin) + step, step)
             ] or [self.window(question, 0)]
             questions.append(question)
         return questions
+
+    def _tokenize_contexts(self, examples: Sequence[Example]) -> list[TokenizedContext]:
+        keys = [(example.context, example.regions) for example in examples]
+        distinct = list(dict.fromkeys(keys))
+        texts = [context[start:end] for context, regions in distinct for start, end in regions]
+        encodings = iter(self.backend.encode_batch(texts, add_special_tokens=False))
+        tokenized = {}
+        for context, regions in distinct:
+            ids, edges = [], []
+            for (start, end), encoding in zip(regions, encodings, strict=False):
+                offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
+                ids.append(np.array(encoding.ids, np.int32))
+                edges.append(TokenEdges.find(context[start:end], offsets))
+            bounds = pairwise([0, *accumulate(map(len, ids))])
+            tokenized[context, regions] = TokenizedContext(
+                ids=np.concatenate(ids),
+                edges=TokenEdges.join(edges, origins=[start for start, _ in regions]),
+                regions=[(first, stop) for first, stop in bounds if first < stop],
+            )
+        return [tokenized[key] for key in keys]
 
     def room(self, question: Question) -> int:
         """How many context tokens fit in one of the question's windows."""
@@ -119,6 +157,6 @@ class Windower:
         return room
 
     def window(self, question: Question, first_token: int, stop: int | None = None) -> Window:
-        context = question.context_ids[first_token:stop][: self.room(question)]
+        context = question.context.ids[first_token:stop][: self.room(question)]
         input_ids = np.concatenate([question.prefix, context, self.closing], dtype=np.int32)
         return Window(input_ids, len(question.prefix), len(context), first_token, self.context_type)

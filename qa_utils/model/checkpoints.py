@@ -1,5 +1,8 @@
 """Models on disk: ordinary `save_pretrained` folders whose config.json also holds our settings."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,13 +10,18 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file, logging
 
+from qa_utils.data.passages import Profile, Selector
 from qa_utils.data.windows import Windower
 from qa_utils.errors import UserError
+from qa_utils.files import write_json
 from qa_utils.options import WindowOptions
 from qa_utils.run_dir import is_finished_model
 
-FORMAT_VERSION = 2  # 1 lacks answer_lengths and the length in a gate's extents
+FORMAT_VERSION = 3  # 1 lacks answer_lengths and a gate's check of length; 2 lacks the settings after `prompt`
+SELECTOR_FILE = "selector.json"
+LEAST_ANSWER_LIMIT = 64  # tokens: a hundred short training answers do not prove that no answer is longer
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",
     "icl": "AutoModelForMaskedLM",
@@ -32,13 +40,17 @@ class Settings:
     max_seq_length: int = 384
     doc_stride: int = 128
     domains: list[str] = field(default_factory=list)
-    max_answer_length: int = 30
+    max_answer_length: int = 200
     answer_lengths: list[float] | None = None  # mean and spread of the training answers' log tokens; None: no prior
     null_threshold: float | None = None  # None: never taught to abstain
     calibration: list[float] | None = None  # None: scores are softmax probabilities
     gate_threshold: float | None = None
     gate_layers: int | None = None  # how deep in the encoder a gate's head reads
     prompt: dict[str, Any] | None = None
+    answer_overlap: int = 64  # of windows in prediction, where it is under doc_stride, unless --exact
+    has_selector: bool = False  # trained on a sheet: the folder holds SELECTOR_FILE, and the model can list answers
+    learned_held_out: bool = False  # it has seen the questions that were held out of its training files
+    base_model: str | None = None  # the Hub model that it descends from
 
 
 @dataclass
@@ -49,16 +61,43 @@ class Checkpoint:
     stored: Settings  # as they were saved
     settings: Settings  # as this job uses them
     has_new_head: bool
+    is_foreign: bool  # trained elsewhere, so it has no stored settings
 
     def windower(self) -> Windower:
         return Windower(self.tokenizer, self.settings.max_seq_length, self.settings.doc_stride)
 
-    def save(self, folder: Path, settings: Settings) -> None:
-        self.model.config.qa_settings = asdict(settings)
+    def load_selector(self) -> Selector:
+        if not self.stored.has_selector:
+            return Selector()
+        try:
+            stored = json.loads(Path(cached_file(self.name, SELECTOR_FILE)).read_bytes())
+            return Selector({question: Profile(**profile) for question, profile in stored.items()})
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.name} is broken: cannot load {SELECTOR_FILE}: {error}") from error
+
+    def save(self, folder: Path, settings: Settings, selector: Selector | None = None) -> None:
+        if selector:
+            write_json(folder / SELECTOR_FILE, asdict(selector)["profiles"])
+        self.model.config.qa_settings = asdict(replace(settings, has_selector=selector is not None))
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
 
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """We check what was loaded ourselves. The caller's own logging is restored afterwards."""
+    verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if shows_progress:
+            logging.enable_progress_bar()
+
+
+@_quiet_transformers()
 def load_checkpoint(
     name: str | Path, windows: WindowOptions, train_as: str | None = None, **config_changes: Any
 ) -> Checkpoint:
@@ -72,7 +111,12 @@ def load_checkpoint(
         config = AutoConfig.from_pretrained(name, trust_remote_code=False, **config_changes)
         settings = stored = _read_settings(getattr(config, "qa_settings", {}))
         if train_as:
-            settings = Settings(kind=train_as, max_seq_length=settings.max_seq_length, doc_stride=settings.doc_stride)
+            settings = Settings(
+                kind=train_as,
+                max_seq_length=stored.max_seq_length,
+                doc_stride=stored.doc_stride,
+                base_model=stored.base_model or (None if folder.is_dir() else name),
+            )
         model, loading_info = getattr(transformers, MODEL_CLASSES[settings.kind]).from_pretrained(
             name,
             config=config,
@@ -98,8 +142,15 @@ def load_checkpoint(
     if missing and not train_as:
         raise UserError(f"{name} is not trained to answer questions (it lacks {missing[0]}); train it with train_qa.py")
     limit = min(getattr(config, "max_position_embeddings", 0) - first_position(config), tokenizer.model_max_length)
+    settings = replace(settings, max_answer_length=max(settings.max_answer_length, LEAST_ANSWER_LIMIT))
     return Checkpoint(
-        name, model, tokenizer, stored, _fit_windows(settings, windows, limit), has_new_head=bool(missing)
+        name=name,
+        model=model,
+        tokenizer=tokenizer,
+        stored=stored,
+        settings=_fit_windows(settings, windows, limit),
+        has_new_head=bool(missing),
+        is_foreign=not hasattr(config, "qa_settings"),
     )
 
 
@@ -125,6 +176,6 @@ def _fit_windows(settings: Settings, windows: WindowOptions, limit: int) -> Sett
             raise UserError(f"--max_seq_length {length} is more than the model's {limit} positions")
         length = limit
     stride = settings.doc_stride if length == settings.max_seq_length else length // 3
-    return replace(
-        settings, max_seq_length=length, doc_stride=stride if windows.doc_stride is None else windows.doc_stride
-    )
+    if windows.doc_stride is None:
+        return replace(settings, max_seq_length=length, doc_stride=stride)
+    return replace(settings, max_seq_length=length, doc_stride=windows.doc_stride, answer_overlap=windows.doc_stride)

@@ -1,16 +1,18 @@
 """A transformers model as a frozen trunk and a top. Both are views of the model's own modules."""
 
 import copy
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from qa_utils.errors import UserError
+from qa_utils.files import digest
 from qa_utils.model.attention import ByteDropout, packed_attention
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
@@ -25,6 +27,10 @@ LAYERS = {
     "xlm-roberta": "encoder.layer",
     "modernbert": "layers",
 }
+# The entries of a config that cannot change what an encoder's layers compute in prediction.
+INERT_SETTINGS = re.compile(
+    r"^_|dropout|label|classif|^(qa_settings|architectures|problem_type|dtype|transformers_version)$"
+)
 
 
 def is_packable(model: PreTrainedModel) -> bool:
@@ -52,9 +58,15 @@ def frozen_depth(model: PreTrainedModel, requested: int | None, is_bare: bool) -
     return 0 if is_bare else min(total, trunk_depth(model))
 
 
+def config_fingerprint(model: PreTrainedModel) -> str:
+    """Equal weights give equal outputs only under equal settings, such as the activation or the number of heads."""
+    config = model.config.to_dict()
+    return digest((key, str(config[key])) for key in sorted(config) if not INERT_SETTINGS.search(key))
+
+
 def prefix_fingerprints(model: PreTrainedModel, depth: int | None = None) -> list[str]:
     """Entry k stands for the weights of the embeddings and the first k layers."""
-    prefixes = [fingerprint(model.base_model.embeddings, model.config.model_type)]
+    prefixes = [fingerprint(model.base_model.embeddings, config_fingerprint(model))]
     for layer in layers_of(model)[:depth]:
         prefixes.append(fingerprint(layer, prefixes[-1]))
     return prefixes
@@ -77,7 +89,8 @@ def _view(module: nn.Module, path: str, replacement: nn.Module | None) -> nn.Mod
 
 
 def _token_types(model: PreTrainedModel, token_type_ids: Tensor) -> dict[str, Tensor]:
-    return {"token_type_ids": token_type_ids} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
+    has_segments = getattr(model.config, "type_vocab_size", 0) > 1 or model.config.model_type == "xlnet"
+    return {"token_type_ids": token_type_ids} if has_segments else {}
 
 
 class _AlreadyEmbedded(nn.Module):
@@ -118,11 +131,23 @@ class PaddedModel(nn.Module):
         self.model, self.stop = model, stop
         self.autocast_dtype = torch.float32
 
+    def train(self, mode: bool = True) -> Self:
+        """Frozen modules stay as in prediction, like a trunk. Apple's MPS refuses their dropout."""
+        super().train(mode)
+        for module in self.model.modules():
+            parameters = list(module.parameters())
+            if parameters and not any(parameter.requires_grad for parameter in parameters):
+                module.eval()
+        return self
+
     def forward(self, batch: Batch, hidden: None = None) -> Tensor:
         precision: AbstractContextManager = nullcontext()
         if self.autocast_dtype != torch.float32:
             precision = torch.autocast(batch.device.type, self.autocast_dtype)
-        inputs = _token_types(self.model, batch.pad(batch.token_type_ids))
+        token_types = batch.token_type_ids.clone()
+        if self.model.config.model_type == "xlnet":  # its closing <cls> is a segment of its own
+            token_types[batch.tensor(batch.starts + batch.lengths - 1)] = 2
+        inputs = _token_types(self.model, batch.pad(token_types))
         inputs["input_ids"] = batch.pad(batch.input_ids, self.model.config.pad_token_id or 0)
         with precision:
             output = self.model(**inputs, attention_mask=batch.mask.long(), output_hidden_states=bool(self.stop))
@@ -187,6 +212,11 @@ class Network:
                     module.is_compiled = True
 
 
+def freeze_embeddings(model: PreTrainedModel) -> None:
+    embeddings = getattr(model.base_model, "embeddings", None) or model.get_input_embeddings()
+    embeddings.requires_grad_(False)
+
+
 def make_top(model: PreTrainedModel, head: nn.Module | None, depth: int, stop: int | None = None) -> Top:
     """The part above `depth` frozen layers. It shares its weights with `model`."""
     if is_packable(model):
@@ -213,7 +243,7 @@ def make_trunk(
     view = PackedLayers(model, 0, depth)
     frozen = {id(each): nn.Parameter(each.data.to(dtype), requires_grad=False) for each in view.parameters()}
     layers = copy.deepcopy(view, frozen).eval()  # weights that need no cast are not copied
-    key = fingerprint(layers, model.config.model_type)
+    key = fingerprint(layers, config_fingerprint(model))
     # A GPU recomputes the trunk faster than it could read it back.
     cache = TrunkCache(key, cache_gb) if cache_gb and device.type == "cpu" else None
     return Trunk(layers.to(device), key, cache)

@@ -1,5 +1,6 @@
 """A gate gives each question a probability for each expert, from the question's first window."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from qa_utils.model.novelty import NoveltyDetector
 HEAD_FILE = "gate_head.safetensors"
 DETECTOR_PREFIX = "extent"  # of a novelty detector's tensors in that file; stored gates depend on it
 MLP_WIDTH = 64
+MOST_DOCUMENTS = 8  # that the gate reads for one question
 SAMPLED_FOR_SCALE = 4096
 
 
@@ -94,6 +96,21 @@ class GatePrediction:
         return max(self.probabilities, key=self.probabilities.__getitem__)
 
 
+def gate_windows(question: Question) -> list[tuple[Window, int]]:
+    """The first window of each of a question's longest documents, and that document's characters."""
+    example = question.example
+    if not example.breaks:
+        return [(question.windows[0], len(example.context))]
+    firsts: dict[tuple[int, int], Window] = {}
+    documents = example.documents
+    for window in question.windows:
+        start = question.offsets.item(window.first_token, 0) if window.context_length else 0
+        firsts.setdefault(documents[bisect_right(example.breaks, start)], window)
+    # Ranked by their texts alone, so that their order cannot change the route.
+    ranked = sorted(firsts, key=lambda span: (span[0] - span[1], example.context[span[0] : span[1]]))
+    return [(firsts[start, end], end - start) for start, end in ranked[:MOST_DOCUMENTS]]
+
+
 @dataclass
 class Gate:
     network: Network  # gives pooled features for `head` or, without one, a whole classifier's logits
@@ -102,14 +119,19 @@ class Gate:
     settings: Settings
 
     def predict(self, questions: Sequence[Question]) -> list[GatePrediction]:
-        rows = window_rows(self.network, [question.windows[0] for question in questions])
-        lengths = torch.tensor([question.example.document_length for question in questions])
+        """A question about several documents gets their mean probabilities, and is familiar if half of them are."""
+        read = [gate_windows(question) for question in questions]
+        counts = [len(own) for own in read]
+        rows = window_rows(self.network, [window for own in read for window, _ in own])
+        lengths = torch.tensor([length for own in read for _, length in own])
         logits = self.head(rows) if self.head else rows
+        probabilities = torch.stack([own.mean(0) for own in logits.softmax(1).split(counts)])
+        likeliest = probabilities.argmax(1).repeat_interleave(torch.tensor(counts))
         familiar = torch.ones(len(rows), dtype=torch.bool)
         for domain, detector in self.head.detectors.items() if self.head else ():
-            chosen = logits.argmax(1) == domain
+            chosen = likeliest == domain
             familiar[chosen] = detector.is_familiar(rows[chosen], lengths[chosen])
         return [
-            GatePrediction(dict(zip(self.settings.domains, row, strict=True)), is_familiar)
-            for row, is_familiar in zip(logits.softmax(1).tolist(), familiar.tolist(), strict=True)
+            GatePrediction(dict(zip(self.settings.domains, row, strict=True)), 2 * int(own.sum()) >= len(own))
+            for row, own in zip(probabilities.tolist(), familiar.split(counts), strict=True)
         ]

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from qa_utils.data.windows import Window
@@ -48,8 +48,8 @@ class TrunkCache:
         hasher = xxhash.xxh3_128(f"{self.trunk_key} {window.context_start} {window.context_type}".encode())
         hasher.update(window.input_ids.tobytes())
         path = self.folder / hasher.hexdigest()
-        with suppress(FileNotFoundError, SafetensorError):  # not there yet, or cut short by a power failure
-            output = load_file(path)["output"]
+        with suppress(OSError, SafetensorError, KeyError):  # not there yet, just pruned, or damaged
+            output = load(path.read_bytes())["output"]  # read whole, since another job may prune a mapped file
             os.utime(path)
             return output
         # Alone in its batch, a window's rounding cannot depend on what was cached before.

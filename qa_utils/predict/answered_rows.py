@@ -13,7 +13,7 @@ import xlsxwriter
 
 from qa_utils.data.reader import InputRow
 from qa_utils.data.tables import Row
-from qa_utils.predict.mixture import Answer
+from qa_utils.predict.answers import Answer
 
 MAX_CELL_CHARACTERS, MAX_ROWS = 32_767, 1_048_575  # Excel's limits; the header takes one more row
 ANSWER_COLUMNS = ("predicted_answer", "predicted_score", "prediction_id")

@@ -1,11 +1,10 @@
 """From what the decoder saw to the probability that its answer is exact, and when it abstains."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
-from qa_utils.metrics import score_answer
+from qa_utils.metrics import balanced_f1, score_answer
 
 # One weight for each entry of `evidence`. These leave a span's softmax probability, and an abstention's sigmoid.
 UNCALIBRATED = (0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
@@ -14,9 +13,16 @@ DEFAULT_WEIGHTS = np.array([0.0, 0.45, 0.15, -0.3, 0.0, 0.3])
 L2_STRENGTH = np.array([1.0, 16.0, 100.0, 25.0, 1.0, 25.0])
 
 
-def evidence(probability: float, logit: float, margin_over_threshold: float = 0, abstains: bool = False) -> np.ndarray:
+def abstains(margin: float, threshold: float) -> bool:
+    """Whether "no answer" leads the best span by enough."""
+    return margin > threshold
+
+
+def evidence(
+    probability: float, logit: float, margin_over_threshold: float = 0, is_abstaining: bool = False
+) -> np.ndarray:
     """The features of the calibration. The margin is that of "no answer", and 0 for a model that cannot abstain."""
-    if abstains:
+    if is_abstaining:
         return np.array([0, 0, 0, 0, 1, margin_over_threshold])
     probability = min(max(probability, 1e-6), 1 - 1e-6)
     return np.array([1, np.log(probability / (1 - probability)), logit, max(margin_over_threshold, -8), 0, 0])
@@ -44,12 +50,21 @@ def fit_calibration(rows: np.ndarray, exact: np.ndarray) -> list[float]:
 
 
 def fit_null_threshold(predictions: Sequence[str], margins: Sequence[float], golds: Sequence[Sequence[str]]) -> float:
-    """The threshold with the best F1, when questions whose margin is over it get no answer."""
-    gains: dict[float, float] = {}
-    for prediction, margin, gold in zip(predictions, margins, golds, strict=True):
-        gains[margin] = gains.get(margin, 0) + score_answer("", gold)[1] - score_answer(prediction, gold)[1]
-    descending = sorted(gains, reverse=True)
-    totals = [0.0, *accumulate(gains[margin] for margin in descending)]
-    cut = totals.index(max(totals))
-    edges = [descending[0] + 2, *descending, descending[-1] - 2]
-    return (edges[cut] + edges[cut + 1]) / 2
+    """The threshold nearest to zero whose balanced F1 is within one question of the best.
+
+    Training aims at a threshold of zero, and a few dozen questions are weak evidence for another.
+    """
+    order = np.argsort(margins, kind="stable")
+    ascending = np.asarray(margins, float)[order]
+    is_answerable = np.array([bool(golds[at]) for at in order])
+    if is_answerable.all() or not is_answerable.any():
+        return 0.0
+    f1 = np.array([score_answer(predictions[at], golds[at])[1] for at in order]) * is_answerable
+    distinct = np.unique(ascending)
+    thresholds = np.array([0.0, distinct[0] - 1, *(distinct[1:] + distinct[:-1]) / 2, distinct[-1] + 1])
+    answered = np.searchsorted(ascending, thresholds, side="right")
+    answerable_f1 = np.append(0, f1.cumsum())[answered] / is_answerable.sum()
+    unanswerable_f1 = 1 - np.append(0, (~is_answerable).cumsum())[answered] / (~is_answerable).sum()
+    balanced = balanced_f1(answerable_f1, unanswerable_f1)
+    good = thresholds[balanced >= balanced.max() - 1 / len(order)]
+    return float(good[np.abs(good).argmin()])

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from qa_utils.data.examples import Example
 from qa_utils.files import digest
-from qa_utils.metrics import mean_scores, score_answer, score_quality, score_routes
-from qa_utils.predict.mixture import Answer
+from qa_utils.metrics import score_answer, score_quality, score_routes, summarize_scores
+from qa_utils.predict.answers import Answer
 
 EXCERPT = 150  # characters on each side of a span
 
@@ -34,21 +34,25 @@ def grade(examples: Sequence[Example], answers: Sequence[Answer]) -> list[Graded
     ]
 
 
+def totals(graded: Sequence[Graded]) -> dict[str, Any]:
+    golds = [each.example.answers or () for each in graded]
+    return summarize_scores([(each.exact, each.f1) for each in graded], golds) | {"questions": len(graded)}
+
+
 def summarize(graded: list[Graded], gate_domains: Sequence[str]) -> dict[str, Any]:
     """Overall, per domain and for the gate."""
     _, answers, exact, _ = zip(*graded, strict=True)
-    results: dict[str, Any] = mean_scores([(each.exact, each.f1) for each in graded])
+    results = totals(graded)
     by_domain = defaultdict(list)
     for each in graded:
-        by_domain[each.example.domain].append((each.exact, each.f1))
-    results["questions"] = len(graded)
-    results["per_domain"] = {name: mean_scores(own) | {"questions": len(own)} for name, own in by_domain.items()}
+        by_domain[each.example.domain].append(each)
+    results["per_domain"] = {name: totals(own) for name, own in by_domain.items()}
     results["answered_by"] = dict(Counter(answer.expert for answer in answers))
     results["score"] = score_quality([answer.score for answer in answers], exact)
     if known := [(str(e.domain), a) for e, a, *_ in graded if a.nearest_domain and e.domain in gate_domains]:
         true, nearest = [domain for domain, _ in known], [str(answer.nearest_domain) for _, answer in known]
-        verdicts = ["unknown" if not a.domain else "own" if a.domain == domain else "wrong" for domain, a in known]
-        shares = {kind: 100 * verdicts.count(kind) / len(known) for kind in ("own", "wrong", "unknown")}
+        outcomes = ["unknown" if not a.domain else "own" if a.domain == domain else "wrong" for domain, a in known]
+        shares = {kind: 100 * outcomes.count(kind) / len(known) for kind in ("own", "wrong", "unknown")}
         results["gate"] = score_routes(nearest, true, gate_domains) | {"verdicts": shares}
     return results
 

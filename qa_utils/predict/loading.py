@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -27,7 +28,7 @@ from qa_utils.model.prompts import PromptWindower
 from qa_utils.model.readouts import Readout
 from qa_utils.model.trunk import Trunk
 from qa_utils.options import AnswerOptions, WindowOptions
-from qa_utils.predict.mixture import Expert, Mixture
+from qa_utils.predict.mixture import Expert, Mixture, learned_to_abstain
 from qa_utils.run_dir import RunModels
 from qa_utils.runtime import pick_dtype, tune_process
 
@@ -49,10 +50,7 @@ def load_mixture(
 ) -> Mixture:
     expert_paths, gate_path = models.experts, models.gate
     float_dtype, is_int8_allowed = pick_dtype(options.mixed_precision, device), allows_int8(options, device)
-    if is_int8_allowed and float_dtype == torch.float32:
-        # Enough for the layers to share one pack's kernels, and too few to pin much freed memory.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    tune_process(device, float_dtype)
+    tune_process(device, float_dtype, is_int8_allowed)
     dtypes: dict[str, torch.dtype] = {}
     checkpoints: dict[str, Checkpoint] = {}
     prefixes: dict[str, list[str]] = {}
@@ -88,7 +86,9 @@ def load_mixture(
     for name, path in expert_paths.items():
         checkpoint = checkpoints[path]
         readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
-        experts[name] = Expert(*assemble(checkpoint, readout), checkpoint.settings)
+        experts[name] = expert = Expert(*assemble(checkpoint, readout), checkpoint.settings, checkpoint.load_selector())
+        if checkpoint.is_foreign and learned_to_abstain(expert):
+            expert.settings = replace(expert.settings, null_threshold=0.0)
     if gate_path is None:
         return Mixture(experts, None, options)
     checkpoint = checkpoints[gate_path]

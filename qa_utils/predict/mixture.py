@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 
 from qa_utils.data.examples import Example
+from qa_utils.data.passages import Selector
 from qa_utils.data.windows import Question, Window, Windower, chunks
 from qa_utils.errors import UserError
 from qa_utils.model.batches import batches, pack_tokens
@@ -17,10 +17,13 @@ from qa_utils.model.checkpoints import Settings
 from qa_utils.model.encoder import Network
 from qa_utils.model.gate import Gate, GatePrediction
 from qa_utils.options import AnswerOptions
-from qa_utils.predict.calibration import UNCALIBRATED, evidence, sigmoid
-from qa_utils.predict.decoding import Span, best_spans, length_scores, null_margin, span_scores
+from qa_utils.predict.answers import Answer, decode
 from qa_utils.predict.routing import BLENDS, Router
 from qa_utils.run_dir import GENERALIST
+
+PROBE_CONTEXT = "The bakery on Mill Lane opens at seven. Its ovens were replaced in 2015, and it sells rye bread."
+CONTROL = Example("", "What colour is the door?", "The door is green.")
+PROBE_QUESTIONS = ("Who won the chess match?", "How deep is the lake?", "Which planet has the most moons?")
 
 
 @dataclass
@@ -28,29 +31,7 @@ class Expert:
     network: Network
     windower: Windower
     settings: Settings
-
-
-@dataclass(frozen=True)
-class Answer:
-    """`context[start:end]` is always `answer`, which is empty when there is none."""
-
-    id: str
-    answer: str
-    start: int
-    end: int
-    score: float  # the probability that the answer is exact
-    expert: str  # who answered; in a blend, who weighed most
-    domain: str | None  # the gate's choice; None if it recognises no domain
-    nearest_domain: str | None  # the likeliest, recognised or not
-    gate_confidence: float | None
-    logit: float | None  # the highest start + end logit of any span
-    null_margin: float | None  # how far "no answer" led the best span, for a model that can abstain
-    n_best: list[Span]
-    listed: list[Span] = field(default_factory=list)  # for a cell: all its answers, best first; empty for none
-
-    def to_record(self) -> dict[str, Any]:
-        record = {name: value for name, value in vars(self).items() if name != "listed"}
-        return record | {"n_best": [span._asdict() for span in self.n_best]}
+    selector: Selector = field(default_factory=Selector)
 
 
 def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
@@ -76,6 +57,11 @@ class Mixture:
         self.router = Router(settings, self.gate.settings if self.gate else None, self.options)
         if self.router.rule in BLENDS:
             self._check_blend()
+        # Passages and windows are chosen before the route, so that the gate and the experts read the same ones.
+        self.selector = Selector(
+            {key: value for each in self.experts.values() for key, value in each.selector.profiles.items()}
+        )
+        self.overlap = None if self.options.exact else max(each.answer_overlap for each in settings.values())
 
     def _check_blend(self) -> None:
         blended = [item for item in self.experts.items() if self.router.rule != "soft" or item[0] != GENERALIST]
@@ -89,15 +75,19 @@ class Mixture:
 
     @torch.inference_mode()
     def answer(self, examples: Sequence[Example]) -> list[Answer]:
+        if self.options.exact:
+            examples = [replace(example, passages=()) for example in examples]
+        else:
+            examples = [self.selector.select(example) for example in examples]
         # A chunk's first windows keep their trunk output from the gate until their expert runs.
         characters = 128 * pack_tokens(next(iter(self.experts.values())).network.device)
         return [answer for chunk in chunks(examples, characters) for answer in self._answer_chunk(chunk)]
 
     def _answer_chunk(self, examples: Sequence[Example]) -> list[Answer]:
-        windowed = cache(lambda windower: windower(examples))
+        windowed = cache(lambda windower: windower(examples, self.overlap))
         predictions = [GatePrediction()] * len(examples)
         if self.gate and self.router.rule != "uniform":
-            predictions = self.gate.predict(windowed(self.gate.windower))
+            predictions = self.gate.predict(self._gate_questions(self.gate, windowed(self.gate.windower)))
         weights = [self.router.weights(prediction) for prediction in predictions]
         routes = defaultdict(list)
         for index, route in enumerate(weights):
@@ -113,51 +103,36 @@ class Mixture:
                 answers[index] = self.decode(questions[index], own, weights[index], predictions[index])
         return [answers[index] for index in range(len(examples))]
 
+    def _gate_questions(self, gate: Gate, questions: list[Question]) -> list[Question]:
+        """The gate learned from the selected passages of cells, so it reads those even when the experts read all."""
+        if not self.options.exact:
+            return questions
+        return [
+            gate.windower([self.selector.select(each.example)])[0] if each.example.is_cell else each
+            for each in questions
+        ]
+
     def decode(
         self, question: Question, logits: list[np.ndarray], weights: dict[str, float], prediction: GatePrediction
     ) -> Answer:
-        options, leader = self.options, max(weights, key=weights.__getitem__)
-        shares = np.array(list(weights.values()), np.float32)
-        settings = [self.experts[name].settings for name in weights]
-        limit = options.max_answer_length or round(float(shares @ [each.max_answer_length for each in settings]))
-
-        def blend(shares: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-            blended = [np.einsum("e,etk->tk", shares / shares.sum(), window_logits) for window_logits in logits]
-            return blended, span_scores(question, blended, limit, options.max_answer_words)
-
-        blended, scores = blend(shares)
-        prior = options.length_prior * shares @ [length_scores(s.answer_lengths, scores.shape[1]) for s in settings]
-        n_best, probability = best_spans(question, scores + prior, options.n_best_size)
-        logit = float(scores.max()) if n_best else None
-        margin, excess, abstains = None, 0.0, False
-
-        # Only experts that were taught to abstain have a say in it, and only if they carry half of the weight.
-        forced = options.null_score_diff_threshold
-        thresholds = [forced if each.null_threshold is None else each.null_threshold for each in settings]
-        voters = shares * [threshold is not None for threshold in thresholds]
-        if n_best and voters.sum() >= 0.5:
-            margin = null_margin(*(blend(voters) if None in thresholds else (blended, scores)))
-            excess = margin - float(np.average([threshold or 0 for threshold in thresholds], weights=voters))
-            abstains = excess > 0 if forced is None else margin > forced
-        if logit is not None:
-            seen = evidence(probability, logit, excess, abstains)
-            score = float(sigmoid(shares @ [each.calibration or UNCALIBRATED for each in settings] @ seen))
-            n_best = rescale_n_best(score, n_best, abstains)[: options.n_best_size]
-
-        best = next(iter(n_best), Span("", 0, 0, 0.0))
-        nearest = prediction.likeliest if prediction.probabilities and self.router.rule != "mlp" else None
-        gate = (
-            nearest if prediction.is_familiar else None,
-            nearest,
-            max(prediction.probabilities.values(), default=None),
+        answer = decode(question, logits, weights, [self.experts[name].settings for name in weights], self.options)
+        if not prediction.probabilities:
+            return answer
+        nearest = None if self.router.rule == "mlp" else prediction.likeliest
+        return replace(
+            answer,
+            domain=nearest if prediction.is_familiar else None,
+            nearest_domain=nearest,
+            gate_confidence=max(prediction.probabilities.values()),
         )
-        span = best.answer, best.start, best.end, best.score
-        return Answer(question.example.id, *span, leader, *gate, logit, margin, n_best, [best] if best.answer else [])
 
 
-def rescale_n_best(score: float, spans: list[Span], abstains: bool) -> list[Span]:
-    """Give the answer its score. The other spans keep their ratios, stay under it, and share at most the rest."""
-    first, *others = [Span("", 0, 0, 0.0), *spans] if abstains else spans
-    scale = min((1 - score) / max(1 - first.score, 1e-6), score / spans[0].score)
-    scored = [(first, score), *((span, span.score * scale) for span in others)]
-    return [Span(span.answer, span.start, span.end, new_score) for span, new_score in scored]
+def learned_to_abstain(expert: Expert) -> bool:
+    """Nothing in a model's files tells whether it was trained on SQuAD 2.0, so ask it what its text does not say."""
+    mixture = Mixture({GENERALIST: expert}, None, AnswerOptions(null_score_diff_threshold=0, n_best_size=1))
+    try:
+        control, *answers = mixture.answer([CONTROL, *(Example("", text, PROBE_CONTEXT) for text in PROBE_QUESTIONS)])
+    except UserError:  # the windows are too short for these questions
+        return False
+    # A model that also gives up on the easy question is only confused.
+    return bool(control.answer) and sum(not answer.answer for answer in answers) > len(answers) / 2

@@ -15,8 +15,8 @@ from qa_utils.data.examples import Example
 from qa_utils.errors import UserError
 from qa_utils.files import digest, write_json, write_jsonl
 from qa_utils.predict.answered_rows import AnsweredFile, write_answered_rows
+from qa_utils.predict.answers import Answer
 from qa_utils.predict.grading import Graded, mistakes
-from qa_utils.predict.mixture import Answer
 
 CHECKSUMS = ".checksums.json"  # of the files that the last prediction wrote
 ROWS = "answered_rows.xlsx"

@@ -27,16 +27,23 @@ class Router:
         if self.rule in BLENDS:
             return prediction.probabilities
         domain = prediction.likeliest
-        if self.rule == "top1" or self._was_added(domain):
+        if domain not in self.experts:  # the generalist was trained on this domain alone
+            return {GENERALIST: 1.0}
+        if self.rule == "top1":
             return {domain: 1.0}
-        is_unsure = prediction.probabilities[domain] < (self.threshold or 0)
+        is_unsure = prediction.probabilities[domain] < (self.threshold or 0) and not self._was_added(domain)
         is_unknown = self.rule == "guarded" and not prediction.is_familiar
         return {GENERALIST if is_unsure or is_unknown else domain: 1.0}
 
     def _was_added(self, domain: str) -> bool:
         """A generalist knows neither the answer lengths nor the unanswerable questions of a domain added after it."""
         pooled = self.experts[GENERALIST].domains
-        return bool(pooled) and domain not in pooled and all(name in self.experts for name in pooled)
+        return (
+            bool(pooled)
+            and domain not in pooled
+            and self.gate is not None
+            and not set(pooled).isdisjoint(self.gate.domains)
+        )
 
     def _default_rule(self) -> str:
         if self.gate is None:
@@ -57,7 +64,10 @@ class Router:
                 f"--routing {self.rule} needs {'a domain' if is_mlp else 'an MLP'} gate, and this is not one"
             )
         names = sorted(name for name in self.experts if is_mlp or name != GENERALIST)
-        if names != sorted(self.gate.domains):
+        served = set(names)
+        if not is_mlp and GENERALIST in self.experts and len(self.experts[GENERALIST].domains) == 1:
+            served |= set(self.experts[GENERALIST].domains) & set(self.gate.domains)
+        if served != set(self.gate.domains):
             raise UserError(
                 f"the gate chooses between {', '.join(self.gate.domains)}, but the experts are "
                 f"{', '.join(names) or 'missing'}; train the missing experts, or the gate again"

@@ -16,7 +16,7 @@ from qa_utils.errors import UserError
 from qa_utils.files import digest
 from qa_utils.metrics import answer_words
 from qa_utils.report.question_scores import QuestionScores
-from qa_utils.run_dir import GENERALIST, IN_PROGRESS
+from qa_utils.run_dir import GENERALIST, IN_PROGRESS, READY
 
 BINS = 20
 CURVE_POINTS = 100
@@ -204,12 +204,16 @@ def read_training(folder: Path) -> Training:
         steps = len(history["losses"])
         edges = sorted({steps * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})
         losses = [(end, fmean(history["losses"][start:end])) for start, end in pairwise(edges)]
-        key, metric = ("f1", "F1") if "f1" in history["epochs"][0] else ("accuracy", "accuracy")
-        scores = [(int(epoch["epoch"]), float(epoch[key])) for epoch in history["epochs"]]
+        key, metric = ("f1", "F1") if "f1" in history["epochs"][-1] else ("accuracy", "accuracy")
+        scores = [(int(epoch["epoch"]), float(epoch[key])) for epoch in history["epochs"] if key in epoch]
     with opened_json(folder / "all_results.json") as best:
         kept_epoch = int(best["epoch"])
     with opened_json(folder / "run.json") as settings:
         return Training(losses, metric, scores, kept_epoch, float(settings["learning_rate"]), int(settings["batch"]))
+
+
+def _is_unfinished(path: Path) -> bool:
+    return IN_PROGRESS in path.parts or READY in path.parts
 
 
 def read_folder(root: Path) -> Folder:
@@ -217,11 +221,11 @@ def read_folder(root: Path) -> Folder:
         raise UserError(f"{root}: no such folder")
 
     def folders_with(name: str) -> dict[str, Path]:
-        folders = sorted(path.parent for path in root.rglob(name))
+        folders = sorted(path.parent for path in root.rglob(name) if not _is_unfinished(path.relative_to(root)))
         return {path.relative_to(root).as_posix() if path != root else root.resolve().name: path for path in folders}
 
     results = {name: read_result(path) for name, path in folders_with("answers.jsonl").items()}
-    finished = {name: path for name, path in folders_with("history.json").items() if path.parent.name != IN_PROGRESS}
+    finished = folders_with("history.json")
     if not results and not finished:
         raise UserError(f"{root} holds neither answers of run_moe.py (answers.jsonl) nor a finished training run")
     seconds = {}

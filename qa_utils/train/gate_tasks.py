@@ -16,7 +16,7 @@ from qa_utils.cli import log
 from qa_utils.data.windows import Window, Windower
 from qa_utils.errors import UserError
 from qa_utils.files import cache_dir
-from qa_utils.metrics import score_answers, score_routes
+from qa_utils.metrics import score_answer, score_routes, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import Checkpoint
 from qa_utils.model.encoder import Network, Top, for_inference
@@ -115,7 +115,7 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
         ]
         items = [data[item] for item in indices]
         batch = Batch([window for item in items for window in item], device)
-        return question_loss(torch.cat(blended), batch, items, data.has_unanswerable)
+        return question_loss(torch.cat(blended), batch, items, data.can_abstain)
 
     def evaluate() -> dict[str, Any]:
         weights = head(torch.stack([row for row, _ in dev])).softmax(1).tolist()
@@ -130,11 +130,12 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
             ]
 
         texts = list(map_in_parallel(decode, range(len(dev)), "dev"))
-        return score_answers(texts, [example.answers or () for example in data.dev])
+        golds = [example.answers or () for example in data.dev]
+        return summarize_scores([score_answer(*pair) for pair in zip(texts, golds, strict=True)], golds)
 
     blended_weights = [fingerprint(part) for expert in experts for part in expert.network.modules()]
     identity = data.identity | {"experts' weights": blended_weights, "starting head": fingerprint(head)}
-    return Task(head, data.sizes, losses, evaluate, "f1", _saver(checkpoint, head), identity, prepare=prepare)
+    return Task(head, data.sizes, losses, evaluate, data.metric, _saver(checkpoint, head), identity, prepare=prepare)
 
 
 def _novelty_detectors(features: Tensor, data: TrainingSet, domains: list[str]) -> dict[int, NoveltyDetector]:

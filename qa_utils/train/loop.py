@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from qa_utils.options import Recipe, TrainingOptions, TrainingResult
 from qa_utils.train.resume import RESUME_HINT, TrainerOutput, Weights
 
 SECONDS_BETWEEN_SAVES = 120  # not steps or epochs: on a GPU a few-shot epoch takes less time than a save
+SHAPING_FLAGS = ("warmup_ratio", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
 MOST_OVERFLOWS = 16  # in one step: as many halvings bring fp16's loss scale from its start to 1
 
 
@@ -40,7 +41,7 @@ class Task:
     sizes: np.ndarray  # the tokens in each training item
     losses: Callable[[nn.Module, Sequence[int]], Tensor]  # one loss for each of these items
     evaluate: Callable[[], dict[str, Any]]  # the dev results of `module`, the same in every process
-    metric: str  # the result that picks the best epoch
+    metric: str  # the result that picks the best epoch, if dev picks one
     save: Callable[[Path, dict[str, Any]], None]  # write the model, given its dev results
     identity: dict[str, Any]  # the data, starting weights and settings that the result depends on
     # Given the best epoch's results, those of the weights to save. It may put others into `module`.
@@ -51,13 +52,14 @@ class Task:
 def train(
     accelerator: Accelerator, task: Task, recipe: Recipe, options: TrainingOptions, output_dir: Path
 ) -> TrainingResult:
-    """Train, resume or skip the run in `output_dir`, and leave the best epoch's model there."""
+    """Train, resume or skip the run in `output_dir`, and leave its model there."""
     recipe = recipe.with_flags(options, accelerator.num_processes)
-    shaping = ("warmup_ratio", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
-    identity = task.identity | {name: getattr(options, name) for name in shaping}
+    identity = task.identity | {name: getattr(options, name) for name in SHAPING_FLAGS}
     identity |= {"learning_rate": recipe.learning_rate, "num_train_epochs": recipe.epochs, "batch": recipe.batch_size}
     identity["requested precision"] = options.mixed_precision  # one that the hardware chose may differ on a rerun
-    identity["keep_last_epoch"] = options.keep_last_epoch or None
+    # None is what a folder of format 1 or 2 says of these.
+    identity["keep_last_epoch"] = not recipe.keep_best_epoch or None
+    identity["trained_share"] = None if recipe.trained_share == 1 else recipe.trained_share
     with TrainerOutput(accelerator, output_dir, identity, options.overwrite_output_dir) as folder:
         if folder.is_finished:
             accelerator.print(f"{output_dir} is already trained on this data with these settings")
@@ -76,6 +78,7 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
     module = copy.deepcopy(task.module).to(accelerator.device).train()
     model, optimizer = _prepare(accelerator, module, options)
     progress, best = folder.load()
+    start = _whole_weights(accelerator, task.module, is_prepared=False) if recipe.trained_share < 1 else {}
     epoch_steps = math.ceil(len(task.sizes) / recipe.batch_size)
     steps = epoch_steps * recipe.epochs
     accelerator.print(
@@ -94,6 +97,11 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
             folder.save(progress, best)
             saved_step, saved_at = progress.step, time.monotonic()
 
+    def stop() -> NoReturn:
+        with _stop_signals():
+            save()
+        raise TrainingStopped(f"Stopped after step {progress.step}. {RESUME_HINT}.")
+
     bar = tqdm(total=steps, initial=progress.step, leave=False, disable=None if accelerator.is_main_process else True)
     for epoch in range(len(progress.epochs), recipe.epochs):
         order = np.random.default_rng([options.seed, epoch]).permutation(len(task.sizes))
@@ -107,7 +115,7 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                 stop_and_save_flags = local_loss.new_tensor(
                     [len(signals), time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES]
                 )
-                loss, stop, is_due = accelerator.reduce(
+                loss, must_stop, is_due = accelerator.reduce(
                     torch.cat([local_loss[None], stop_and_save_flags]), "sum"
                 ).tolist()
                 if not math.isfinite(loss):
@@ -119,30 +127,37 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
                 bar.update()
                 if options.checkpointing_steps:
                     is_due = index + 1 == epoch_steps or progress.step % options.checkpointing_steps == 0
-                if stop or is_due:
+                if must_stop or is_due:
                     save()
-                if stop:
+                if must_stop:
                     break
         # A signal may have reached one process alone, even during the last save.
         if accelerator.reduce(torch.tensor(len(signals), device=accelerator.device), "sum"):
-            with _stop_signals():
-                save()
-            raise TrainingStopped(f"Stopped after step {progress.step}. {RESUME_HINT}.")
+            stop()
 
-        weights = _whole_weights(accelerator, module)
-        task.module.load_state_dict(weights, strict=False)
         mean_loss = float(np.mean(progress.losses[-epoch_steps:]))
-        results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss, **task.evaluate()}
+        results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss}
+        if recipe.keep_best_epoch or epoch + 1 == recipe.epochs:
+            weights = _whole_weights(accelerator, module)
+            for name, before in start.items():
+                weights[name].lerp_(before, 1 - recipe.trained_share)
+            task.module.load_state_dict(weights, strict=False)
+            try:
+                results |= task.evaluate()
+            except KeyboardInterrupt:
+                if accelerator.num_processes > 1:  # the others wait in an exchange, so they could not join a save
+                    raise
+                stop()
+            if not best or results[task.metric] >= progress.best[task.metric]:
+                progress.best, best = results, weights
         _report(accelerator, results)
         progress.epochs.append(results)
-        if options.keep_last_epoch or not best or results[task.metric] >= progress.best[task.metric]:
-            progress.best, best = results, weights
     bar.close()
 
     task.module.load_state_dict(best, strict=False)
     progress.best = task.review(progress.best)
     folder.finish(lambda staged: task.save(staged, progress.best), progress)
-    reason = "the last" if options.keep_last_epoch else f"the best by dev {task.metric}"
+    reason = f"the best by dev {task.metric}" if recipe.keep_best_epoch else "the last"
     kept = f"epoch {progress.best['epoch']}, {reason}" if progress.best["epoch"] else "the starting model, unchanged"
     accelerator.print(f"Saved {kept}, to {folder.output_dir}")
 
@@ -228,10 +243,10 @@ def _backward(accelerator: Accelerator, model: nn.Module, task: Task, batch: np.
     return local_loss
 
 
-def _whole_weights(accelerator: Accelerator, module: nn.Module) -> Weights:
+def _whole_weights(accelerator: Accelerator, module: nn.Module, is_prepared: bool = True) -> Weights:
     """The trained weights in fp32, in every process."""
     trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
-    if accelerator.state.deepspeed_plugin:
+    if is_prepared and accelerator.state.deepspeed_plugin:
         from deepspeed.utils import safe_get_full_fp32_param
 
         trained = {name: safe_get_full_fp32_param(value) for name, value in trained.items()}
@@ -247,17 +262,18 @@ def _diverged(symptom: str) -> UserError:
 
 def _report(accelerator: Accelerator, results: dict[str, Any]) -> None:
     scores = {name: value for name, value in results.items() if isinstance(value, float) and name != "train_loss"}
+    scores |= {f"{kind}_f1": results[kind]["f1"] for kind in ("answerable", "unanswerable") if kind in results}
     accelerator.log({f"dev/{name}": value for name, value in scores.items()}, step=results["step"])
     if accelerator.is_main_process:
         shown = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
-        tqdm.write(f"Epoch {results['epoch']}: loss {results['train_loss']:.3f}, dev {shown}")
+        tqdm.write(f"Epoch {results['epoch']}: loss {results['train_loss']:.3f}" + (f", dev {shown}" if shown else ""))
 
 
 @contextmanager
 def _stop_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and SIGUSR1, so that the loop can finish its step and save."""
+    """Collect Ctrl-C, SIGTERM and SIGUSR1, so that the loop can finish its step and save."""
     received: list[int] = []
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():
         numbers = []  # Python lets only the main thread handle signals
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}

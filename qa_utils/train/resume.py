@@ -10,22 +10,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from accelerate import Accelerator
-from accelerate.utils import gather_object
-from filelock import FileLock, Timeout
-from safetensors.torch import load_file, save_file
+from filelock import FileLock
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from qa_utils.cli import log
 from qa_utils.errors import UserError
-from qa_utils.files import write_json
-from qa_utils.run_dir import IN_PROGRESS, is_finished_model
+from qa_utils.files import acquire, write_json
+from qa_utils.run_dir import IN_PROGRESS, OPTIONAL_MODEL_FILES, RECORD, is_finished_model, is_whole_model
+from qa_utils.runtime import in_main_process
 
 Weights = dict[str, Tensor]
-Result = TypeVar("Result")
-RECORD = "run.json"
 RECORD_VERSION = 1
 ALWAYS_WRITTEN = ("model.safetensors", "tokenizer.json", "all_results.json", "history.json", RECORD)
 OVERWRITE_HINT = "Choose another folder, or replace it with --overwrite_output_dir"
@@ -58,7 +56,7 @@ class TrainerOutput:
     def __enter__(self) -> Self:
         self.lock = FileLock(self.partial / "lock", blocking=False)
         try:
-            self.is_finished, self.checkpoint = self._in_main(self._open)
+            self.is_finished, self.checkpoint = in_main_process(self._open)
         except BaseException:
             self.__exit__()
             raise
@@ -77,10 +75,7 @@ class TrainerOutput:
         """Whether the run is finished, and else the checkpoint to resume from."""
         if self.partial.exists() or not self._is_finished():  # a finished run may be read-only
             self.partial.mkdir(parents=True, exist_ok=True)
-            try:
-                self.lock.acquire()
-            except Timeout:
-                raise UserError(f"another job is writing to {self.output_dir}; wait for it, or stop it") from None
+            acquire(self.lock, self.output_dir)
         if self._is_finished():
             if self.publishing.exists():
                 self._clean_up()
@@ -96,8 +91,10 @@ class TrainerOutput:
 
     def _is_finished(self) -> bool:
         has_model = is_finished_model(self.output_dir)
-        is_whole = all((self.output_dir / name).exists() for name in ALWAYS_WRITTEN)
-        return has_model and self._matches(self.output_dir, self.identity, "a finished model") and is_whole
+        if not (has_model and self._matches(self.output_dir, self.identity, "a finished model")):
+            return False
+        self.overwrite |= not is_whole_model(self.output_dir)  # this very job wrote it, so it may write it again
+        return is_whole_model(self.output_dir)
 
     def _refuse_to_replace(self, names: Iterable[str]) -> None:
         taken = [name for name in names if (self.output_dir / name).exists()]
@@ -118,7 +115,7 @@ class TrainerOutput:
         return not changes
 
     def read_results(self) -> dict[str, Any]:
-        return self._in_main(lambda: json.loads((self.output_dir / "all_results.json").read_bytes()))
+        return in_main_process(lambda: json.loads((self.output_dir / "all_results.json").read_bytes()))
 
     def load(self) -> tuple[Progress, Weights]:
         """Restore the prepared model and optimizer, if there is a checkpoint. The weights are the best epoch's."""
@@ -127,7 +124,8 @@ class TrainerOutput:
         try:
             self.accelerator.load_state(str(checkpoint))
             progress = Progress(**json.loads((checkpoint / "progress.json").read_text(encoding="utf-8")))
-            return progress, load_file(checkpoint / "best.safetensors")
+            # Read whole: NFS and Windows cannot delete the checkpoint while one of its files is mapped.
+            return progress, load((checkpoint / "best.safetensors").read_bytes())
         except Exception as error:  # a damaged file surfaces as the error type of whichever library reads it
             raise UserError(f"cannot resume from {checkpoint}: {error}; delete it to start again") from error
 
@@ -141,13 +139,13 @@ class TrainerOutput:
             self.staged.rename(self.partial / f"step-{progress.step:09d}")
             self._discard(older)
 
-        self._in_main(self._clear_staging)
+        in_main_process(self._clear_staging)
         if self.accelerator.state.deepspeed_plugin:  # ZeRO has a shard in each process
             self._writing(lambda: self.accelerator.save_state(str(self.staged)))
             self.accelerator.wait_for_everyone()
         else:
-            self._in_main(lambda: self._writing(lambda: self.accelerator.save_state(str(self.staged))))
-        self._in_main(lambda: self._writing(write))
+            in_main_process(lambda: self._writing(lambda: self.accelerator.save_state(str(self.staged))))
+        in_main_process(lambda: self._writing(write))
 
     def finish(self, write_model: Callable[[Path], None], progress: Progress) -> None:
         def write() -> None:
@@ -164,28 +162,18 @@ class TrainerOutput:
         def publish() -> None:
             # File by file, so that whatever else a user keeps there stays. config.json marks a whole model.
             files = sorted(self.staged.iterdir(), key=lambda file: file.name == "config.json")
-            self._refuse_to_replace(file.name for file in files)
+            stale = [file for pattern in OPTIONAL_MODEL_FILES for file in self.output_dir.glob(pattern)]
+            self._refuse_to_replace([*(file.name for file in files), *(file.name for file in stale)])
             (self.output_dir / "config.json").unlink(missing_ok=True)
             self.publishing.touch()
+            for file in stale:
+                file.unlink()
             for file in files:
                 file.replace(self.output_dir / file.name)
             self._clean_up()
 
-        self._in_main(lambda: self._writing(write))
-        self._in_main(publish)
-
-    def _in_main(self, action: Callable[[], Result]) -> Result:
-        """Act in the main process. All return its result or raise its error, so that none is left waiting."""
-        outcome: Result | UserError | None = None
-        if self.accelerator.is_main_process:
-            try:
-                outcome = action()
-            except (UserError, OSError) as error:
-                outcome = UserError(str(error))
-        shared = gather_object([outcome])[0]
-        if isinstance(shared, UserError):
-            raise shared
-        return shared
+        in_main_process(lambda: self._writing(write))
+        in_main_process(publish)
 
     def _writing(self, write: Callable[[], object]) -> None:
         try:

@@ -16,26 +16,35 @@ from torch import Tensor, nn
 from qa_utils.data.splits import context_keys
 from qa_utils.data.windows import Windower
 from qa_utils.errors import UserError
-from qa_utils.metrics import bootstrap, mean_scores, score_answer
+from qa_utils.metrics import bootstrap, score_answer, summarize_scores
 from qa_utils.model.batches import Batch
-from qa_utils.model.checkpoints import Checkpoint, Settings
+from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
 from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
+from qa_utils.model.int8 import suits_int8, to_int8
 from qa_utils.model.trunk import fingerprint
-from qa_utils.options import TrainingOptions
-from qa_utils.predict.calibration import evidence, fit_calibration, fit_null_threshold
-from qa_utils.predict.mixture import Answer, Expert, Mixture
+from qa_utils.options import AnswerOptions, TrainingOptions
+from qa_utils.predict.answers import Answer
+from qa_utils.predict.calibration import abstains, evidence, fit_calibration, fit_null_threshold
+from qa_utils.predict.loading import allows_int8
+from qa_utils.predict.mixture import Expert, Mixture
 from qa_utils.run_dir import GENERALIST
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.train.dataset import TrainingSet
 from qa_utils.train.loop import Task
 from qa_utils.train.losses import LOSS_NAMES, Loss
 
+LEAST_OVERLAP = 32  # tokens
 FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
 
 
 def answer_limit(longest: int) -> int:
     """Headroom over the longest training answer, since a hundred questions rarely hold a domain's longest."""
-    return math.ceil(1.25 * longest) + 2
+    return max(math.ceil(1.25 * longest) + 2, LEAST_ANSWER_LIMIT)
+
+
+def answer_overlap(answer_tokens: np.ndarray) -> int:
+    """Windows need to overlap only by as much as a long answer takes."""
+    return max(LEAST_OVERLAP, math.ceil(1.25 * np.percentile(answer_tokens, 98)))
 
 
 def fit_on_dev(
@@ -43,20 +52,24 @@ def fit_on_dev(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """For uncalibrated answers that never abstain: the scores, threshold and calibration, and each question's F1."""
     texts, fitted = [answer.answer for answer in answers], {}
-    excesses = [0.0] * len(answers)
+    margins_over_threshold = [0.0] * len(answers)
     if can_abstain:
         margins = [answer.null_margin or 0.0 for answer in answers]
         fitted["null_threshold"] = threshold = fit_null_threshold(texts, margins, golds)
-        texts = ["" if margin > threshold else text for text, margin in zip(texts, margins, strict=True)]
-        excesses = [margin - threshold for margin in margins]
+        texts = ["" if abstains(margin, threshold) else text for text, margin in zip(texts, margins, strict=True)]
+        margins_over_threshold = [margin - threshold for margin in margins]
     scores = [score_answer(text, gold) for text, gold in zip(texts, golds, strict=True)]
     rows, exact = [], []
-    for answer, excess, (is_exact, _) in zip(answers, excesses, scores, strict=True):
+    for answer, margin_over_threshold, (is_exact, _) in zip(answers, margins_over_threshold, scores, strict=True):
         if answer.logit is not None:  # an empty context tells nothing about the model
-            rows.append(evidence(answer.score, answer.logit, excess, abstains=excess > 0))
+            rows.append(
+                evidence(
+                    answer.score, answer.logit, margin_over_threshold, is_abstaining=abstains(margin_over_threshold, 0)
+                )
+            )
             exact.append(is_exact)
     calibration = fit_calibration(np.array(rows), np.array(exact)) if rows else None
-    return {**mean_scores(scores), **fitted, "calibration": calibration}, 100 * np.array(scores)[:, 1]
+    return {**summarize_scores(scores, golds), **fitted, "calibration": calibration}, 100 * np.array(scores)[:, 1]
 
 
 def span_task(
@@ -81,25 +94,40 @@ def span_task(
         if accelerator.state.deepspeed_plugin:
             raise UserError("--torch_compile does not go with DeepSpeed, which moves weights under a CUDA graph")
         Network(trunk, top, device).compile(dtype)
-    limit = {"max_answer_length": answer_limit(data.longest_answer)} if data.longest_answer else {}
-    settings = replace(checkpoint.settings, **limit)  # type: ignore[arg-type]
+    settings, can_abstain = checkpoint.settings, data.can_abstain
+    if data.longest_answer:
+        settings = replace(settings, max_answer_length=answer_limit(data.longest_answer), has_selector=data.has_cells)
+    if settings.answer_overlap != settings.doc_stride:  # or --doc_stride has set both
+        settings = replace(settings, answer_overlap=answer_overlap(data.answer_tokens))
 
     def losses(trained_top: nn.Module, indices: Sequence[int]) -> Tensor:
         items = [data[index] for index in indices]
         batch = Batch([window for item in items for window in item], device)
-        return loss(Network(trunk, trained_top, device)(batch), batch, items, data.has_unanswerable)
+        return loss(Network(trunk, trained_top, device)(batch), batch, items, can_abstain)
+
+    # The threshold and the calibration are fitted in the mode that will answer.
+    is_int8 = allows_int8(AnswerOptions(mixed_precision=options.mixed_precision), device)
+    is_int8 = is_int8 and suits_int8(checkpoint.model.config)
+    dev_dtype = torch.float32 if is_int8 else dtype
+    dev_trunk = trunk if dev_dtype == dtype else make_trunk(checkpoint.model, depth, device, dev_dtype)
 
     @torch.inference_mode()
     def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
-        network = Network(trunk, for_inference(copy.deepcopy(tried), device, dtype), device)
+        network = Network(dev_trunk, for_inference(copy.deepcopy(tried), device, dev_dtype), device)
+        if is_int8:
+            network = to_int8(network, windower)
         # A threshold that is never reached leaves every best span, with its margin, for the fit.
-        expert = Expert(network, windower, replace(settings, null_threshold=math.inf))
+        expert = Expert(network, windower, replace(settings, null_threshold=math.inf), data.selector)
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
-        return fit_on_dev(answers, [example.answers or () for example in data.dev], data.has_unanswerable)
+        return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain)
 
     start = copy.deepcopy(top) if may_drop else top
     stored = checkpoint.stored
-    start_settings = replace(settings, max_answer_length=stored.max_answer_length, answer_lengths=stored.answer_lengths)
+    start_settings = replace(
+        settings,
+        max_answer_length=max(stored.max_answer_length, LEAST_ANSWER_LIMIT),
+        answer_lengths=stored.answer_lengths,
+    )
     start_on_dev = cache(lambda: on_dev(start, start_settings))
     contexts = context_keys(data.dev) if may_drop else []
 
@@ -121,8 +149,9 @@ def span_task(
         return {"epoch": 0, "step": 0, **start_on_dev()[0], "dropped": best}
 
     def save(folder: Path, results: dict[str, Any]) -> None:
-        fitted = {name: results.get(name) for name in ("null_threshold", "calibration")}
-        checkpoint.save(folder, replace(settings if results["epoch"] else start_settings, **fitted))  # type: ignore[arg-type]
+        kept = settings if results["epoch"] else start_settings
+        kept = replace(kept, null_threshold=results.get("null_threshold"), calibration=results["calibration"])
+        checkpoint.save(folder, kept, data.selector if data.has_cells else None)
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": LOSS_NAMES[loss]}
-    return Task(top, data.sizes, losses, evaluate, "f1", save, identity | {"freeze_layers": depth}, review)
+    return Task(top, data.sizes, losses, evaluate, data.metric, save, identity | {"freeze_layers": depth}, review)

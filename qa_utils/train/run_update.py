@@ -1,0 +1,121 @@
+"""Replacing a run's models so that the run is whole, old or new, at every moment.
+
+New models are trained in the run's `in_progress` folder. They and the models that stay are then linked into one
+new run, which a single rename makes the one that answers. Last, that is copied over the old one.
+"""
+
+import gc
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+
+from qa_utils.files import acquire, atomic_path
+from qa_utils.model.storage import share_weights
+from qa_utils.run_dir import IN_PROGRESS, OPTIONAL_MODEL_FILES, READY, RECORD, RESULTS, expert_folders
+from qa_utils.runtime import in_main_process
+
+JUDGED_RECORDS = ("all_results.json", "history.json", RECORD)
+
+
+class RunUpdate:
+    """A context manager, which keeps other jobs out of the run."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir, self.work = run_dir, run_dir / IN_PROGRESS
+        self.trial = self.work / "trial"  # models that have not seen the dev questions
+        self.final = self.work / "final"  # the same, once they have learned the held-out ones
+        self.lock = FileLock(self.work / "lock")
+
+    def __enter__(self) -> Self:
+        def begin() -> None:
+            self.work.mkdir(parents=True, exist_ok=True)
+            acquire(self.lock, self.run_dir)
+            if (self.run_dir / READY).is_dir():  # the last job was killed while it published
+                self._copy_over()
+
+        in_main_process(begin)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.lock.is_locked:
+            with suppress(OSError):  # Windows keeps an open file
+                Path(self.lock.lock_file).unlink()
+            self.lock.release()
+            for folder in (self.trial, self.work, self.run_dir):
+                with suppress(OSError):  # unless it holds something
+                    folder.rmdir()
+
+    def adopt_stopped(self, part: str) -> None:
+        """Let a training that stopped in the run's own folder resume in the trial."""
+        stopped, target = self.run_dir / part / IN_PROGRESS, self.trial / part / IN_PROGRESS
+
+        def move() -> None:
+            if any(stopped.glob("step-*")) and not target.parent.exists():
+                target.parent.mkdir(parents=True)
+                stopped.rename(target)
+
+        in_main_process(move)
+
+    def publish(self, parts: list[str], new_parts: list[str]) -> None:
+        """`parts` are all the models of the new run. Those that are not new stay as they are."""
+
+        def publish() -> None:
+            whole = self.work / "whole"
+            shutil.rmtree(whole, ignore_errors=True)
+            for part in parts:
+                if part not in new_parts:
+                    _link_files(self.run_dir / part, whole / part)
+                    continue
+                if (self.final / part).exists():  # its records describe the training that dev judged
+                    _link_files(self.final / part, whole / part)
+                    _link_files(self.trial / part, whole / part, is_wanted=_is_record)
+                else:
+                    _link_files(self.trial / part, whole / part)
+            _link_files(self.trial / RESULTS, whole / RESULTS)
+            share_weights(whole / part for part in parts if part in new_parts or _is_sharded(whole / part))
+            gc.collect()  # unmap the weights, which NFS and Windows could not delete otherwise
+            whole.rename(self.run_dir / READY)
+            self._copy_over()
+
+        in_main_process(publish)
+
+    def _copy_over(self) -> None:
+        ready = self.run_dir / READY
+        for name, folder in expert_folders(self.run_dir).items():
+            if name not in expert_folders(ready):
+                shutil.rmtree(folder)
+        for config in ready.rglob("config.json"):
+            folder = self.run_dir / config.parent.relative_to(ready)
+            for stale in [path for pattern in OPTIONAL_MODEL_FILES for path in folder.glob(pattern)]:
+                if not (config.parent / stale.name).exists():
+                    stale.unlink(missing_ok=True)
+        _link_files(ready, self.run_dir)
+        for folder in (self.trial, self.final, self.work / "whole"):
+            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(ready.rename(self.work / "whole"), ignore_errors=True)
+
+
+def _is_record(path: Path) -> bool:
+    return path.name in JUDGED_RECORDS or "logs" in path.parts
+
+
+def _is_sharded(folder: Path) -> bool:
+    return not (folder / "model.safetensors").exists()
+
+
+def _link_files(source: Path, target: Path, is_wanted: Callable[[Path], bool] = bool) -> None:
+    """Give `target` the files under `source`, and leave its others. Files are only ever replaced, so links are safe."""
+    for path in source.rglob("*"):
+        name = path.relative_to(source)
+        if not path.is_file() or not is_wanted(name) or ((target / name).exists() and path.samefile(target / name)):
+            continue
+        with atomic_path(target / name) as temporary:
+            try:
+                os.link(path, temporary)
+            except OSError:  # a file system without hard links
+                shutil.copy2(path, temporary)

@@ -1,0 +1,154 @@
+"""The main job as a whole: its recipe, its verdict, and a run that is whole at every moment."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import call, make_data, make_records, read_json, read_jsonl, read_weights, write_records
+
+import adapt
+import run_moe
+import train_qa
+from qa_utils import UserError, load
+from qa_utils.report.verdict import gain_interval
+
+ASKED = [record for domain in ("fruit", "ships") for record in make_records(domain, 2, "asked")]
+
+
+def replies(run):
+    asked = load(run).ask_many([r["question"] for r in ASKED], [r["context"] for r in ASKED])
+    return [(reply.answer, reply.expert, round(reply.score, 4)) for reply in asked]
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory, tiny_model):
+    """A run of one domain without a dev file, and its command."""
+    folder = tmp_path_factory.mktemp("single")
+    job = {"train_file": write_records(folder / "fruit.jsonl", make_records("fruit", 60, 0))}
+    job |= {"model_name_or_path": tiny_model, "learning_rate": 1e-2, "mixed_precision": "no"}
+    return adapt.adapt(**job, run_dir=folder / "run"), job
+
+
+def test_the_saved_weights_lie_between_the_start_and_the_trained_ones(tmp_path, tiny_model, tiny_data):
+    job = {"data_dir": tiny_data, "model_name_or_path": tiny_model, "num_train_epochs": 1, "learning_rate": 1e-2}
+    call(train_qa, **job, output_dir=tmp_path / "default")
+    call(train_qa, **job, output_dir=tmp_path / "whole", trained_share=1)
+    start, default, whole = map(read_weights, (tiny_model, tmp_path / "default", tmp_path / "whole"))
+    for name in start:
+        torch.testing.assert_close(default[name], start[name] + 0.6 * (whole[name] - start[name]))
+        assert torch.equal(start[name], whole[name]) == ("embeddings" in name)
+
+
+def test_one_domain_gets_one_model_a_verdict_and_a_report(single):
+    result, _ = single
+    assert {path.name for path in result.run_dir.iterdir()} == {"generalist", "gate", "results"}
+    assert result.verdict == read_json(result.run_dir / "results/verdict.json")
+    assert result.verdict["f1"] == pytest.approx(result.scores["f1"])
+    assert result.verdict["finding"] == "better" and 0 < result.verdict["interval"][0] < result.verdict["f1_gain"]
+    assert "Adapting helped" in result.report.read_text(encoding="utf-8")
+    assert load(result.run_dir).ask("what colour is the plum ?", "ripe pear . green juice .").domain == "fruit"
+
+
+def test_a_run_that_learned_nothing_does_not_claim_a_gain(tmp_path, single, capsys):
+    verdict = adapt.adapt(**single[1] | {"learning_rate": 0}, run_dir=tmp_path, num_train_epochs=1).verdict
+    assert verdict["finding"] == "unclear"
+    assert "cannot tell whether adapting helped" in capsys.readouterr().out
+
+
+def test_the_interval_holds_the_true_gain_even_for_a_few_documents():
+    rng, contexts = np.random.default_rng(0), np.repeat(np.arange(4), 10)
+    intervals = [gain_interval(rng.normal(5, 15, 4)[contexts] + rng.normal(0, 30, 40), contexts) for _ in range(400)]
+    assert 0.93 < np.mean([low < 5 < high for low, high in intervals]) < 0.99
+    assert gain_interval(np.ones(9), ["a", "b", "b"] * 3) is None
+
+
+def test_held_out_questions_judge_the_run_and_are_then_learned(tmp_path, single):
+    result, job = single
+    kept = adapt.adapt(**job, run_dir=tmp_path / "kept", keep_held_out=True)
+    assert kept.verdict == result.verdict
+    final, trial = (read_weights(run / "generalist") for run in (result.run_dir, kept.run_dir))
+    assert not any(torch.equal(final[name], trial[name]) for name in final if "lin1.weight" in name)
+    call(run_moe, run_dir=kept.run_dir, train_file=job["train_file"], output_dir=tmp_path / "again")
+    with pytest.raises(UserError, match="has learned the questions that were held out"):
+        call(run_moe, run_dir=result.run_dir, train_file=job["train_file"], output_dir=tmp_path / "again")
+    assert adapt.adapt(**job, run_dir=result.run_dir) == result
+
+
+def test_several_domains_still_share_a_trunk_after_learning_what_was_held_out(tmp_path, single):
+    files = [write_records(tmp_path / f"{name}.jsonl", make_records(name, 20, 0)) for name in ("fruit", "ships")]
+    adapt.adapt(**single[1] | {"train_file": files}, run_dir=tmp_path / "run", num_train_epochs=1)
+    mixture = load(tmp_path / "run").mixture
+    (trunk,) = {member.network.trunk for member in [*mixture.experts.values(), mixture.gate]}
+    assert len(trunk.layers.encoder.transformer.layer) == 2
+    assert [expert.settings.learned_held_out for expert in mixture.experts.values()] == [True] * 3
+
+
+def test_a_one_domain_run_takes_a_second_and_sends_it_no_gibberish(tmp_path, single):
+    result, job = single
+    run = shutil.copytree(result.run_dir, tmp_path / "run")
+    files = [job["train_file"], write_records(tmp_path / "ships.jsonl", make_records("ships", 60, 0))]
+    added = adapt.adapt(**job | {"train_file": files}, run_dir=run)
+    assert set(added.scores["per_domain"]) == {"ships"}  # the generalist has learned those of fruit
+    assert [expert for _, expert, _ in replies(run)] == ["generalist", "generalist", "ships", "ships"]
+    unseen = write_records(tmp_path / "tools.jsonl", make_records("tools", 40, 0))
+    call(run_moe, run_dir=run, predict_file=unseen, output_dir=tmp_path / "out")
+    rows = [row for row in read_jsonl(tmp_path / "out/answers.jsonl") if row["nearest_domain"] == "ships"]
+    assert {row["expert"] for row in rows if row["domain"] is None} == {"generalist"}
+
+
+def test_a_failed_addition_leaves_the_run_working(tmp_path, tiny_run, tiny_data, monkeypatch):
+    run, data = shutil.copytree(tiny_run, tmp_path / "run"), shutil.copytree(tiny_data, tmp_path / "data")
+    make_data(data, ["digits"], words=list("0123456789"))
+    monkeypatch.delattr("qa_utils.train.gate_tasks.window_rows")
+    with pytest.raises(NameError):
+        call(adapt, data_dir=data, run_dir=run)
+    assert replies(run) == replies(tiny_run)
+
+
+def test_a_retrained_run_is_whole_at_every_moment(tmp_path, tiny_run, tiny_model, monkeypatch):
+    run, data = shutil.copytree(tiny_run, tmp_path / "run"), make_data(tmp_path / "data", ["fruit", "ships"], train=8)
+    (run / "generalist/notes.txt").write_text("mine")
+    moments = []
+
+    def watched(operation):
+        def watch(source, target, **kwargs):
+            if Path(target).is_relative_to(run) and Path(target).name in ("config.json", ".ready", "whole"):
+                moments.append(shutil.copytree(run, tmp_path / f"moment-{len(moments)}"))
+            operation(source, target, **kwargs)
+
+        return watch
+
+    job = {"data_dir": data, "model_name_or_path": tiny_model, "num_train_epochs": 1, "overwrite_output_dir": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", watched(os.replace))
+        patch.setattr(os, "rename", watched(os.rename))
+        call(adapt, **job, run_dir=run)
+    old, new = replies(tiny_run), replies(run)
+    seen = [[old, new].index(replies(moment)) for moment in moments]
+    assert seen == sorted(seen) and min(seen.count(0), seen.count(1)) > 3
+    assert {path.name for path in run.glob("experts/*")} == {"fruit", "ships"}
+    for killed in (moments[2], moments[-3]):
+        call(adapt, **job, run_dir=killed)
+        assert replies(killed) == new and (killed / "generalist/notes.txt").read_text() == "mine"
+        assert {path.name for path in killed.iterdir()} == {"generalist", "experts", "gate", "results"}
+
+
+def test_the_advice_on_removing_a_domain_works(tmp_path, tiny_run, tiny_data):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    job = {"data_dir": tiny_data, "domain": ["fruit", "ships"], "run_dir": run}
+    with pytest.raises(UserError, match=r"has experts for tools.*delete their folders"):
+        call(adapt, **job)
+    shutil.rmtree(run / "experts/tools")
+    call(adapt, **job)
+    assert load(run).mixture.gate.settings.domains == ["fruit", "ships"]
+    assert [reply[0] for reply in replies(run)] == [reply[0] for reply in replies(tiny_run)]
+
+
+def test_an_emptied_record_is_rebuilt(tmp_path, tiny_run, tiny_data):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    (run / "gate/all_results.json").write_text("")
+    call(adapt, data_dir=tiny_data, run_dir=run)
+    assert read_json(run / "gate/all_results.json")["accuracy"] == 100
