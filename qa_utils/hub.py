@@ -54,10 +54,11 @@ def push_to_hub(run_dir: str | Path, repo_id: str, private: bool = True, include
     base_model = next((each["base_model"] for each in settings if each.get("base_model")), None)
     domains = sorted({domain for each in settings for domain in each.get("domains", [])})
     scores = _read_json(run_dir / RESULTS / "all_results.json")
+    verdict = _read_json(run_dir / RESULTS / "verdict.json")
     try:
         url = api.create_repo(repo_id, private=private, exist_ok=True)
         earlier = _earlier_files(api, url.repo_id, private)
-        card = model_card(url.repo_id, base_model, _licence(api, base_model), domains, scores)
+        card = model_card(url.repo_id, base_model, _licence(api, base_model), domains, scores, verdict)
         files |= {"README.md": card.encode(), RUN_MARKER: json.dumps({"version": VERSION}).encode()}
         stale = [CommitOperationDelete(name) for name in earlier if name not in files]
         added = [CommitOperationAdd(name, content) for name, content in files.items()]

@@ -74,6 +74,7 @@ def test_no_text_or_path_of_the_user_is_sent(hub, run, tmp_path):
     edit(run / "generalist/config.json", lambda config: config.update(_name_or_path=str(run)))
     edit(run / "gate/tokenizer_config.json", lambda config: config.update(name_or_path=str(run), vocab_file=str(run)))
     edit(run / "results/all_results.json", lambda s: s["per_domain"].update(confidential=s["per_domain"]["fruit"]))
+    edit(run / "results/verdict.json", lambda gain: gain.update(start=str(run), per_question={"confidential": {}}))
     push_to_hub(run, "me/qa")
     files = hub.repositories["me/qa"].files
     assert {Path(name).name for name in files if not Path(name).name.startswith("model")} == {
@@ -88,11 +89,13 @@ def test_the_card_gives_the_base_model_its_licence_and_the_scores(hub, run):
     hub.repositories["them/base"] = Repository(card={"license": "cc-by-4.0"})
     edit(run / "generalist/config.json", lambda config: config["qa_settings"].update(base_model="them/base"))
     edit(run / "results/all_results.json", lambda scores: scores.update(exact_match=61.5, f1=72.25))
+    edit(run / "results/verdict.json", lambda gain: gain.update(start_f1=60, f1=72, f1_gain=12, interval=[3, 21]))
     push_to_hub(run, "me/qa")
     card = ModelCard(hub.repositories["me/qa"].files["README.md"].decode())
     assert (card.data.base_model, card.data.license) == ("them/base", "cc-by-4.0")
     assert "Base model: them/base" in card.text and "licence: cc-by-4.0" in card.text
     assert "| all | 24 | 61.50 | 72.25 |" in card.text and "| fruit | 8 |" in card.text
+    assert "from 60.0 to 72.0, a change of +12.0 (95% interval: +3.0 to +21.0)" in card.text
 
 
 def test_a_lone_model_without_a_record_of_its_base_gets_a_card_that_says_so(hub, tiny_model):

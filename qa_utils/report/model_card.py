@@ -7,6 +7,7 @@ from huggingface_hub import ModelCardData
 
 from qa_utils.report.pages import MARKUP
 
+Record = dict[str, Any]
 CARD = """\
 ---
 {metadata}
@@ -30,13 +31,13 @@ print(model.ask("Who pays for repairs?", "The Tenant pays for repairs.").answer)
 ## Scores
 
 {scores}
-"""
+{gain}"""
 
 
 def model_card(
-    repo_id: str, base_model: str | None, licence: dict[str, Any], domains: Sequence[str], scores: dict[str, Any]
+    repo_id: str, base_model: str | None, licence: Record, domains: Sequence[str], scores: Record, verdict: Record
 ) -> str:
-    """`licence` holds the base model's `license` fields, and `scores` is the run's all_results.json."""
+    """`licence` holds the base model's `license` fields, `scores` is all_results.json and `verdict` is verdict.json."""
     metadata = ModelCardData(base_model=base_model, pipeline_tag="question-answering", tags=["qa-adapt"], **licence)
     return CARD.format(
         metadata=metadata.to_yaml(),
@@ -45,16 +46,28 @@ def model_card(
         base_model=_escape(base_model or "not recorded"),
         licence=_escape(str(licence.get("license_name") or licence.get("license") or "unknown")),
         scores=_score_table(scores, domains) if scores else "This run has not been scored.",
+        gain=_gain(verdict) if verdict else "",
     )
 
 
-def _score_table(scores: dict[str, Any], domains: Sequence[str]) -> str:
+def _score_table(scores: Record, domains: Sequence[str]) -> str:
     # Any other name comes from a file that was answered later, and may be private.
     rows = [(name, row) for name, row in scores["per_domain"].items() if name in domains]
     lines = ["| Domain | Questions | Exact match | F1 |", "|---|---:|---:|---:|"]
     for name, row in [*rows, ("all", scores)]:
         lines.append(f"| {_escape(name)} | {row['questions']:,} | {row['exact_match']:.2f} | {row['f1']:.2f} |")
     return "\n".join([*lines, "", "These are the questions that the run last scored, usually its dev questions."])
+
+
+def _gain(verdict: Record) -> str:
+    interval = ""
+    if verdict["interval"]:
+        low, high = verdict["interval"]
+        interval = f" (95% interval: {low:+.1f} to {high:+.1f})"
+    return (
+        f"\nOn {verdict['questions']:,} held-out questions, the run's last training took F1 from "
+        f"{verdict['start_f1']:.1f} to {verdict['f1']:.1f}, a change of {verdict['f1_gain']:+.1f}{interval}.\n"
+    )
 
 
 def _escape(text: str) -> str:
