@@ -7,8 +7,10 @@ source "$(dirname "$0")/chain.sh"
 
 if [ "$reduced" ]; then in_domain_epochs=1 epochs=3; else in_domain_epochs=10 epochs=10; fi
 in_domain_job=(--model_name_or_path "$start" --data_dir "$data" --domain "${in_domain[@]}" "${in_domain_size[@]}"
-  --loss window --max_train_windows "$in_domain_windows" --num_train_epochs "$in_domain_epochs")
-few_shot_job=(--loss window --num_train_epochs "$epochs")
+  --loss window --max_train_windows "$in_domain_windows" --num_train_epochs "$in_domain_epochs"
+  --freeze_layers "$in_domain_frozen_layers")
+few_shot_job=(--loss window --max_train_windows 6 --num_train_epochs "$epochs")
+prompt=(--readout positions --mlm_head "$bare_model" "${icl_flags[@]}")
 
 # Sets $files to the training files of a variant: the originals, or those of an augmentation method.
 files_of() {
@@ -17,8 +19,8 @@ files_of() {
 }
 
 stage in_domain
-train base train_qa.py "${in_domain_job[@]}"
-train icl_base train_icl.py "${in_domain_job[@]}" --readout positions "${icl_flags[@]}"
+train base train_qa.py --role base "${in_domain_job[@]}"
+train icl_base train_icl.py "${in_domain_job[@]}" "${prompt[@]}"
 
 stage augment
 for method in swap synonym back_translation; do
@@ -30,22 +32,21 @@ done
 
 stage few_shot
 train gate train_gate.py --model_name_or_path "$models/base" --gate_type classifier --num_train_epochs "$epochs" \
-  --data_dir "$data" --domain "${few_shot[@]}"
+  --threshold 0.95 --data_dir "$data" --domain "${few_shot[@]}"
 for variant in plain swap synonym back_translation; do
   files_of "$variant"
   pooled=("${few_shot_job[@]}" --train_file "${files[@]}" --validation_file "${dev_files[@]}")
-  train "$variant/generalist" train_qa.py --model_name_or_path "$models/base" "${pooled[@]}"
-  [ "$variant" != back_translation ] || continue
+  train "$variant/generalist" train_qa.py --role generalist --model_name_or_path "$models/base" "${pooled[@]}"
+  [ "$variant" != back_translation ] || continue # the report has no other rows with it
   for i in "${!few_shot[@]}"; do
-    train "$variant/experts/${few_shot[i]}" train_qa.py --model_name_or_path "$models/base" "${few_shot_job[@]}" \
-      --domain "${few_shot[i]}" --train_file "${files[i]}" --validation_file "${dev_files[i]}"
+    train "$variant/experts/${few_shot[i]}" train_qa.py --role expert --model_name_or_path "$models/base" \
+      "${few_shot_job[@]}" --domain "${few_shot[i]}" --train_file "${files[i]}" --validation_file "${dev_files[i]}"
   done
-  [ "$variant" != swap ] || continue
-  train "$variant/icl" train_icl.py --model_name_or_path "$models/icl_base" "${pooled[@]}" --readout positions \
-    "${icl_flags[@]}"
+  [ "$variant" != swap ] || continue # nor an in-context row with this one
+  train "$variant/icl" train_icl.py --model_name_or_path "$models/icl_base" "${pooled[@]}" "${prompt[@]}"
 done
 
-# mixture SPLIT ROW VARIANT FLAGS...
+# mixture SPLIT ROW VARIANT FLAGS... scores a variant's experts behind the gate.
 mixture() {
   local experts=()
   for domain in "${few_shot[@]}"; do experts+=("$domain=$models/$3/experts/$domain"); done
@@ -69,10 +70,10 @@ rows() {
   score "$1" icl_sr --generalist "$models/synonym/icl"
   [ "$1" = dev ] || return 0
   for domain in "${few_shot[@]}"; do # Table 3: each expert on its own domain
-    only=$domain score dev "expert_$domain" --generalist "$models/plain/experts/$domain"
-    only=$domain score dev "expert_${domain}_rs" --generalist "$models/swap/experts/$domain"
-    only=$domain score dev "expert_${domain}_sr" --generalist "$models/synonym/experts/$domain"
-    only=$domain score dev "expert_${domain}_rol" --generalist "$models/plain/experts/$domain" "${short[@]}"
+    only_domain=$domain score dev "expert_$domain" --generalist "$models/plain/experts/$domain"
+    only_domain=$domain score dev "expert_${domain}_rs" --generalist "$models/swap/experts/$domain"
+    only_domain=$domain score dev "expert_${domain}_sr" --generalist "$models/synonym/experts/$domain"
+    only_domain=$domain score dev "expert_${domain}_rol" --generalist "$models/plain/experts/$domain" "${short[@]}"
   done
 }
 score_rows rows

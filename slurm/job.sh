@@ -17,8 +17,8 @@
 #SBATCH --signal=B:USR1@120
 set -euo pipefail
 : "${SLURM_JOB_ID:?submit this script with sbatch}" "${1:?usage: sbatch slurm/job.sh SCRIPT [FLAGS]}"
-source "${REPO:-$SLURM_SUBMIT_DIR}/scripts/env.sh" # Slurm runs a copy of this file, so its own path is no help
-most_requeues=20 # for lack of time; a job that gets nowhere within its limit must not return for ever
+source "${REPO:-$SLURM_SUBMIT_DIR}/scripts/env.sh" # not relative to $0: Slurm runs a copy of this file
+max_requeues=20 # at the time limit, so that a job that makes no progress is not requeued for ever
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR=${MASTER_ADDR:-$(sinfo --noheader --nodes "$first_node" --format %o | sed -n 1p)}
@@ -32,8 +32,8 @@ launch_on_nodes() {
   if [ $processes = 1 ] && [ -z "${CONFIG:-}" ]; then
     "${srun[@]}" "$python" "$@"
   else
-    # Only the shell on each node knows its rank. A second SIGTERM ends the launcher at once, and Slurm would then
-    # kill the trainers in the middle of their save; `cat` lasts until they have closed their output.
+    # $SLURM_NODEID must be expanded on each node. The pipe to `cat` keeps the step alive until the trainers exit:
+    # a second SIGTERM ends the launcher at once, and Slurm would then kill them while they save.
     # shellcheck disable=SC2016
     local on_node='trap : TERM
       "$0" -m accelerate.commands.launch --quiet --machine_rank "$SLURM_NODEID" "$@" | (trap "" TERM && cat)'
@@ -51,21 +51,21 @@ if [ "${SEEDS:-}" ] && [ "${SLURM_ARRAY_TASK_ID:-}" ]; then
   set -- "${@//\{seed\}/$SEED}"
 fi
 
-# Pre-emption needs no help: Slurm itself sends SIGTERM and requeues. This is for the time limit.
+# Save and requeue before the time limit. On pre-emption, Slurm itself sends SIGTERM and requeues.
 requeue() {
   trap '' USR1
-  local job=$SLURM_JOB_ID # one element of an array has the array's own id, which alone would name them all
+  local job=$SLURM_JOB_ID # in an array, add the index: one element's id also names the whole array
   [ -z "${SLURM_ARRAY_JOB_ID:-}" ] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
   scancel --signal TERM "$job" || true # reaches the trainers, not this shell
   for _ in {1..90}; do
     [ "$(jobs -r)" ] || break
     sleep 1
   done
-  [ "${SLURM_RESTART_COUNT:-0}" -ge $most_requeues ] || scontrol requeue "$job"
+  [ "${SLURM_RESTART_COUNT:-0}" -ge $max_requeues ] || scontrol requeue "$job"
   exit 75
 }
 trap requeue USR1
 
-# In the background, or the shell would put off the trap until the command has ended.
+# In the background, or the shell would delay the trap until the command has ended.
 if [[ $1 == *.sh ]]; then LAUNCH=launch_on_nodes bash "$@" & else launch_on_nodes "$@" & fi
 wait $!

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# A real two-node Slurm on this machine, on loopback, for as long as a command runs (default: a shell).
+# A real two-node Slurm on one machine, on loopback, for as long as a command runs (default: a shell).
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge. Jobs in the partition "urgent" pre-empt others.
 #
 #   sudo bash slurm/local_cluster.sh
 #   sudo bash slurm/local_cluster.sh sbatch --wait --nodes 2 slurm/job.sh adapt.py --data_dir sample_data
 set -euo pipefail
-state=$(mktemp -d /tmp/slurm.XXXXXX) # short, since it holds sockets
+state=$(mktemp -d /tmp/slurm.XXXXXX) # a short path, since a socket's path has a length limit
 daemons=()
 stop() {
   timeout 10 scancel --full --signal KILL --user "$(id -un)" 2>/dev/null || true

@@ -20,12 +20,12 @@ tasks=$(LIST=1 bash "$chain" "$data" "$out/seed-${seeds[0]}" "${@:4}") # this al
 mkdir -p "$out/logs"
 after=()
 while read -r count stage; do
-  own_flags=SBATCH_FLAGS_$stage
+  stage_flags=SBATCH_FLAGS_$stage
   # shellcheck disable=SC2086
   job=$(STAGE=$stage sbatch --parsable --export ALL --job-name "$stage" --array "0-$((count * ${#seeds[@]} - 1))" \
-    --output "$out/logs/$stage-%A-%a.out" "${after[@]}" ${SBATCH_FLAGS:-} ${!own_flags:-} \
+    --output "$out/logs/$stage-%A-%a.out" "${after[@]}" ${SBATCH_FLAGS:-} ${!stage_flags:-} \
     "$repo/slurm/job.sh" "$chain" "$data" "$out/seed-{seed}" "${@:4}")
-  job=${job%;*} # less the cluster's name
+  job=${job%;*} # drop the cluster's name
   echo "$job $stage: $count x ${#seeds[@]} jobs"
   after=(--dependency "afterok:$job" --kill-on-invalid-dep yes)
 done < <(cut -d ' ' -f 1 <<<"$tasks" | uniq -c)

@@ -147,6 +147,34 @@ def test_routed_rows_use_their_own_models(routed):
     assert routed.settings("gate")["gate_type"] == "classifier"
 
 
+@pytest.mark.parametrize("name", ["routed", "blended"])
+def test_every_model_has_the_reports_recipe(name, request):
+    chain = request.getfixturevalue(name)
+    records = [read_json(path) for path in chain.out.glob("models/**/run.json")]
+    assert len(records) == sum(task.startswith("models/") for task in chain.first_tasks)
+    for record in records:
+        assert record["freeze_layers"] == 2 and record.get("loss") in (None, "window_loss", "label_word_loss")
+        assert record["trained_share"] is None and record["keep_last_epoch"] is None  # no averaging; the best epoch
+
+
+@pytest.mark.parametrize("name", ["routed", "blended"])
+def test_the_full_setting_spells_out_distilbert_and_exact_answers(name, tmp_path, environment):
+    chain = Chain(name, tmp_path, environment)
+    commands = []
+    for stage in ("in_domain", "experts", "dev"):
+        variables = environment | {"MODEL": "", "LAUNCH": "echo", "STAGE": stage}
+        printed = subprocess.check_output(["bash", chain.script, chain.data, chain.out], env=variables, text=True)
+        commands += [f"{line} " for line in printed.splitlines() if not line.startswith("==")]
+    answering = [command for command in commands if "run_moe.py" in command]
+    training = [command for command in commands if command not in answering]
+    assert answering and all(" --exact " in command for command in answering)
+    assert training
+    for command in training:
+        assert " --model_name_or_path distilbert/distilbert-base-uncased " in command
+        assert " --trained_share 1 --keep_best_epoch " in command
+        assert re.findall(r"--freeze_layers (\d+)", command)[-1] == "0"
+
+
 def test_augmentation_changes_the_training_data_alone(routed):
     variants = [routed.settings(f"{name}/generalist") for name in ("plain", "swap", "synonym", "back_translation")]
     assert len({settings["training data"] for settings in variants}) == 4
