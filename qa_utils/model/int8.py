@@ -1,7 +1,7 @@
 """Float networks to int8 ones: transformers' own layers, with their linear modules swapped. Heads stay in fp32."""
 
 import copy
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
 from qa_utils.model.encoder import Network, PackedLayers, Top
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
-from qa_utils.model.trunk import Trunk, fingerprint
+from qa_utils.model.skim import SkimmingTop, can_skim
+from qa_utils.model.trunk import Trunk
 
 FAMILIES = ("distilbert", "bert", "roberta", "xlm-roberta")  # those whose int8 outputs were compared with fp32
 LEAST_WIDTH = 256  # in a narrower model, rounding the inputs costs what the products save
-RECIPE = 1  # part of the caches' keys: raise it with any change to int8_linear.py's numbers
+RECIPE = 2  # part of the caches' keys: raise it with any change to what is measured, or to how values are rounded
 CHECKSUM_BYTES = 16
 # Inputs are measured on this model-written text, so that no answer depends on what else a user has asked.
 SAMPLE_QUESTION = "When did the harbour ferry start running again?"
@@ -33,7 +34,7 @@ SAMPLE_CONTEXT = (
     "otherwise, either party may terminate. Biologists found that salt water inhibits an enzyme (ATPase) in 63% of "
     "the samples. I took the boat twice, and honestly it's great: cheap, clean and quick. Why would anyone drive?"
 )
-Measures = dict[str, Tensor]  # by "linear module's name/measure"
+Measures = dict[str, Tensor]  # by "linear module's name/measure", and "can_skim"
 
 
 def has_fast_int8(device: torch.device) -> bool:
@@ -51,7 +52,8 @@ def suits_int8(config: PretrainedConfig) -> bool:
 def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | None = None) -> Network:
     """An int8 copy of an fp32 network in eval mode, or the network itself where int8 does not apply.
 
-    Pass the same `trunks` for networks that share a trunk, and their copies share one too.
+    The copy skims its last layer if it can. Pass the same `trunks` for networks that share a trunk,
+    and their copies share one too.
     """
     top, trunk = network.top, network.trunk
     if not (has_fast_int8(network.device) and isinstance(top, Top) and isinstance(top.layers, PackedLayers)):
@@ -61,14 +63,14 @@ def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | Non
         return network
     sample = _sample(windower, config)
     salt = digest([RECIPE, sample.input_ids.tolist(), sample.context_type, _settings(config), trunk and trunk.key])
-    parts = nn.ModuleDict({"trunk": trunk.layers if trunk else nn.Identity(), "top": top.layers})
-    path = cache_dir("int8") / fingerprint(top.layers, salt)
+    path = cache_dir("int8") / _weights_key(top, sample, salt)
     measures = _read_measures(path)
     if measures is None:
-        measures = _measure(parts, Batch([sample], network.device))
+        measures = _measure(trunk, top, Batch([sample], network.device))
         _write_measures(path, measures)
 
-    int8_top = Top(_swap_linears(top.layers, "top", measures), top.head).eval()
+    layers = _swap_linears(top.layers, "top", measures)
+    int8_top = SkimmingTop(layers, top.head) if top.head and measures["can_skim"] else Top(layers, top.head)
     if trunk is None:
         return Network(None, int8_top, network.device)
     trunks = {} if trunks is None else trunks
@@ -87,6 +89,15 @@ def _settings(config: PretrainedConfig) -> list[Any]:
     return [getattr(config, name, None) for name in names]
 
 
+def _weights_key(top: Top, sample: Window, salt: str) -> str:
+    hasher = xxhash.xxh3_128(salt.encode())
+    for name, weights in top.named_parameters():
+        # The words' vectors can be most of a model, and stay out of memory until they are read.
+        used = weights[sample.input_ids] if name.endswith("word_embeddings.weight") else weights
+        hasher.update(used.detach().contiguous().numpy().data)
+    return hasher.hexdigest()
+
+
 def _sample(windower: Windower, config: PretrainedConfig) -> Window:
     """Its length ignores the window options, so that they do not change the weights."""
     question, context = windower.tokenize([SAMPLE_QUESTION, SAMPLE_CONTEXT])
@@ -97,26 +108,29 @@ def _sample(windower: Windower, config: PretrainedConfig) -> Window:
     return Window(input_ids, len(prefix), len(context), 0, windower.context_type)
 
 
-def _linears(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
+def _linears(module: nn.Module, prefix: str) -> dict[str, nn.Linear]:
     return {name: each for name, each in module.named_modules(prefix=prefix) if isinstance(each, nn.Linear)}
 
 
-def _measure(parts: nn.ModuleDict, sample: Batch) -> Measures:
-    names, measures = {linear: name for name, linear in _linears(parts).items()}, Measures()
+def _measure(trunk: Trunk | None, top: Top, sample: Batch) -> Measures:
+    linears = _linears(top.layers, "top") | (_linears(trunk.layers, "trunk") if trunk else {})
+    names, measures = {linear: name for name, linear in linears.items()}, Measures()
 
     def record(linear: nn.Linear, inputs: tuple[Tensor]) -> None:
         for measure, value in measure_inputs(linear, inputs[0].flatten(0, -2)).items():
             measures[f"{names[linear]}/{measure}"] = value
 
-    hooks = [linear.register_forward_pre_hook(record) for linear in names]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # fp32 sums round differently on more, and int8 weights would then differ too
     try:
-        parts["top"](sample, parts["trunk"](sample) if isinstance(parts["trunk"], PackedLayers) else None)
+        with ExitStack() as hooks:
+            for linear in names:
+                hooks.enter_context(linear.register_forward_pre_hook(record))
+            trunk_output = trunk.layers(sample) if trunk else None
+            top.layers(sample, trunk_output)
+        measures["can_skim"] = torch.tensor(can_skim(top, sample, trunk_output))
     finally:
         torch.set_num_threads(threads)
-        for hook in hooks:
-            hook.remove()
     return measures
 
 

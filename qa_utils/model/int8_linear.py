@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-WEIGHT_LIMIT = 63  # 7 bits: without VNNI, a pair of full-range products overflows the CPU's 16-bit sum
+WEIGHT_LIMIT = 127
 USUAL_TOKENS = 1024  # oneDNN lays the weights out for this many; any number works
+BLOCK_VALUES = 1 << 20  # inputs are rounded in blocks that stay in the CPU's cache
 TINY = 1e-12
 
 
@@ -13,7 +14,7 @@ def measure_inputs(linear: nn.Linear, inputs: Tensor) -> dict[str, Tensor]:
     mean, spread = inputs.mean(0), inputs.std(0)
     # A channel that is quiet in the sample may be loud in other text.
     spread = spread.clamp(min=spread.median()).clamp(min=TINY)
-    weight_size = linear.weight.abs().amax(0)
+    weight_size = linear.weight.square().mean(0).sqrt()
     weight_size = weight_size.clamp(min=weight_size.median() / 4).clamp(min=TINY)
     # A few channels are far larger than the rest. Inputs and weights each take half of that (SmoothQuant).
     smoothing = (spread / weight_size).sqrt()
@@ -31,20 +32,27 @@ class Int8Linear(nn.Module):
         # The mean input's share of the output is added exactly. A BLAS product would round by thread count.
         self.bias = linear.bias + (linear.weight * mean).sum(1)
         weight = linear.weight * smoothing
-        self.weight_scales = weight.abs().amax(1).clamp(min=TINY) / WEIGHT_LIMIT
+        # Without VNNI, neighbouring products are summed in 16 bits, so two neighbours together must keep the limit.
+        largest = torch.maximum(weight.abs().amax(1), (weight[:, 1:] + weight[:, :-1]).abs_().amax(1))
+        self.weight_scales = largest.clamp(min=TINY) / WEIGHT_LIMIT
         self.weight_zeros = torch.zeros(linear.out_features, dtype=torch.long)
         rounded = weight.div_(self.weight_scales[:, None]).round_().to(torch.int8)
         self.packed_weight = torch.ops.onednn.qlinear_prepack(rounded, [USUAL_TOKENS, linear.in_features])
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def _round(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """(tokens, width) bytes, and the (tokens, 1) scales that restore them."""
         values = torch.addcmul(self.input_shift, inputs, self.input_scale)
-        above = values.amax(-1, keepdim=True) / (255 - self.zero_point)
-        below = values.amin(-1, keepdim=True) / -self.zero_point
-        token_scales = torch.maximum(above, below).clamp_(min=TINY)
-        # The cast truncates, so half is added. By way of int16 it is three times as fast.
-        torch.addcmul(torch.tensor(self.zero_point + 0.5), values, 1 / token_scales, out=values)
+        above = values.amax(1, keepdim=True) / (255 - self.zero_point)
+        below = values.amin(1, keepdim=True) / -self.zero_point
+        scales = torch.maximum(above, below).clamp_(min=TINY)
+        values.mul_(1 / scales).add_(self.zero_point + 0.5)  # the cast truncates
+        return values.to(torch.int16).to(torch.uint8), scales  # three times as fast as a direct cast
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        blocks = inputs.flatten(0, -2).split(BLOCK_VALUES // inputs.shape[-1])
+        rounded, token_scales = map(torch.cat, zip(*map(self._round, blocks), strict=True))
         products = torch.ops.onednn.qlinear_pointwise(
-            qx=values.to(torch.int16).to(torch.uint8),
+            qx=rounded,
             x_scale=1.0,
             x_zero_point=self.zero_point,
             qw=self.packed_weight,
@@ -58,4 +66,4 @@ class Int8Linear(nn.Module):
             post_op_args=[],
             post_op_algorithm="",
         )
-        return torch.addcmul(self.bias, products, token_scales, out=products)
+        return torch.addcmul(self.bias, products, token_scales, out=products).unflatten(0, inputs.shape[:-1])

@@ -55,14 +55,16 @@ def load_mixture(
     checkpoints: dict[str, Checkpoint] = {}
     prefixes: dict[str, list[str]] = {}
     known_layers: dict[str, nn.Module] = {}
-    for path in dict.fromkeys(filter(None, [*expert_paths.values(), gate_path])):
+    paths = dict.fromkeys(filter(None, [*expert_paths.values(), gate_path]))
+    for path in paths:
         checkpoint = checkpoints[path] = load_checkpoint(path, windows)
         is_gate = checkpoint.settings.kind in GATE_KINDS
         if (is_gate and path in expert_paths.values()) or (not is_gate and path == gate_path):
             raise UserError(f"{path} is {'a gate, not a QA model' if is_gate else 'not a gate'}")
         is_int8 = is_int8_allowed and is_packable(checkpoint.model) and suits_int8(checkpoint.model.config)
         dtypes[path] = torch.float32 if is_int8 else float_dtype  # int8 is made from fp32, and works in it in between
-        if is_packable(checkpoint.model):
+        # Comparing weights reads them all into memory, so a model that has nothing to share is spared it.
+        if is_packable(checkpoint.model) and (len(paths) > 1 or trunk_cache_gb):
             prefixes[path] = _share_layers(checkpoint, known_layers, dtypes[path])
 
     trunks = _shared_trunks(checkpoints, prefixes, device, dtypes, trunk_cache_gb)
@@ -82,13 +84,15 @@ def load_mixture(
             network = to_int8(network, windower, int8_trunks)
         return network, windowers.setdefault(windower.key, windower)
 
-    experts = {}
-    for name, path in expert_paths.items():
-        checkpoint = checkpoints[path]
+    known_layers.clear()  # so that each model's float layers are freed as soon as int8 ones replace them
+    by_path = {}
+    for path in dict.fromkeys(expert_paths.values()):
+        checkpoint = checkpoints.pop(path)
         readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
-        experts[name] = expert = Expert(*assemble(checkpoint, readout), checkpoint.settings, checkpoint.load_selector())
+        by_path[path] = expert = Expert(*assemble(checkpoint, readout), checkpoint.settings, checkpoint.load_selector())
         if checkpoint.is_foreign and learned_to_abstain(expert):
             expert.settings = replace(expert.settings, null_threshold=0.0)
+    experts = {name: by_path[path] for name, path in expert_paths.items()}
     if gate_path is None:
         return Mixture(experts, None, options)
     checkpoint = checkpoints[gate_path]
