@@ -39,7 +39,7 @@ class Options:
     jobs: tuple[Job, ...] = get_args(Job)
     """answer_hollow uses a model of one tiny layer, which leaves all that a script does around the model."""
     model_name_or_path: str = DEFAULT_MODEL
-    """A DistilBERT."""
+    """A RoBERTa or a DistilBERT."""
     run_dir: Path | None = None
     """A trained mixture, to ask one question of it too."""
     scale: float = 1
@@ -52,7 +52,9 @@ def save_hollow(model: str, folder: Path) -> None:
     from qa_utils.runtime import start_processes
 
     start_processes()  # which keeps the libraries' notices out of the table
-    config = AutoConfig.from_pretrained(model, n_layers=1, n_heads=1, dim=8, hidden_dim=8)
+    config = AutoConfig.from_pretrained(model)
+    inner = "hidden_dim" if config.model_type == "distilbert" else "intermediate_size"
+    config.update({"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 8, inner: 8})
     AutoModelForQuestionAnswering.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
 

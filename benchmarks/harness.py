@@ -17,6 +17,8 @@ from qa_utils.files import write_jsonl
 
 REPO = Path(__file__).parent.parent
 Command = list[object]
+# Our flags for ranking spans as the stock contenders do, so that F1 shows what the shortcuts cost and nothing else.
+STOCK_DECODING = {"max_answer_length": 30, "length_prior": 0, "null_score_diff_threshold": 1000}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Timing:
     answers: dict[str, str]
 
 
-def timed(command: Command, output_dir: Path | None = None) -> Timing:
+def timed(command: Command, output_dir: Path | None = None, cpu_time: bool = False) -> Timing:
     """Run a script with empty caches. The peak memory is at least this process's, so import nothing heavy first."""
     if output_dir:
         shutil.rmtree(output_dir, ignore_errors=True)
@@ -37,7 +39,7 @@ def timed(command: Command, output_dir: Path | None = None) -> Timing:
         began = time.perf_counter()
         with subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | cold) as process:
             _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - began
+            seconds = usage.ru_utime + usage.ru_stime if cpu_time else time.perf_counter() - began
         if status:
             log.seek(0)
             raise UserError(f"{' '.join(words)} failed:\n{log.read()[-2000:]}")

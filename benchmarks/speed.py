@@ -1,19 +1,17 @@
-"""Time our scripts against the same mixture on plain and on tuned stock transformers.
+"""Time our scripts against stock transformers and two int8 engines, with each one's F1 beside its speed.
 
     python benchmarks/speed.py --data_dir data
-    python benchmarks/speed.py --data_dir data --work single --engines eager onnxruntime openvino
+    python benchmarks/speed.py --data_dir data --run_dir runs/mine --work answer --contenders tuned ours routed
 
 Each figure is a whole process with empty caches. Start-up is the same job on one question of each domain, and the
-steady state is the rest. Run nothing else meanwhile.
+steady state is the rest. Run nothing else meanwhile. docs/speed.md describes the jobs and the contenders.
 """
 
 import json
-import shutil
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,25 +19,37 @@ from typing import Literal, get_args
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from benchmarks.harness import REPO, Command, DataFolders, Timing, timed
+from benchmarks.harness import REPO, STOCK_DECODING, Command, DataFolders, Timing, timed
 from qa_utils.cli import log, parse, run
 from qa_utils.data.splits import DataOptions, load_split
+from qa_utils.errors import UserError
+from qa_utils.metrics import score_answers
 from qa_utils.options import DEFAULT_MODEL
+from qa_utils.run_dir import GENERALIST, run_models
 
-Work = Literal["adapt", "routed", "shared_blend", "single", "separate_blend", "train", "pipeline"]
-STOCK_JOBS = {"adapt": "adapt", "routed": "route", "train": "train", "pipeline": "pipeline"}  # the others blend
-STOCK_DECODING = ("--max_answer_length", 30, "--length_prior", 0)  # so that the answers can be compared
-FOR_ONE_MODEL = ("onnxruntime", "openvino")
+Work = Literal["answer", "adapt", "train", "pipeline"]
+Theirs = Literal["plain", "tuned", "compile", "onnxruntime", "openvino"]
+Ours = Literal["exact", "ours", "routed", "ask", "ask_many", "larger"]
+CONTENDERS = (*get_args(Theirs), *get_args(Ours))
+TRAINERS = ("plain", "tuned", "compile", "ours")
+ENTRANTS = {"answer": CONTENDERS, "adapt": TRAINERS, "train": TRAINERS, "pipeline": ("plain", "ours")}
+COLUMNS = ("work", "contender", "whole, s", "start-up", "steady", "speed, whole", "steady", "peak GB", "F1", "same")
+Runs = dict[str, list[tuple[Timing, Timing]]]  # for each contender and repeat: start-up, and the whole job
 
 
 @dataclass(frozen=True)
 class Options:
     data_dir: Path
     work: tuple[Work, ...] = get_args(Work)
+    contenders: tuple[Literal[Theirs, Ours], ...] = tuple(each for each in CONTENDERS if each != "compile")
+    """onnxruntime and openvino need `pip install onnx onnxruntime openvino nncf`."""
     model_name_or_path: str = DEFAULT_MODEL
-    """A DistilBERT."""
+    """A RoBERTa or a DistilBERT."""
+    run_dir: Path | None = None
+    """Answer with this run and its generalist. Default: the model itself, and for routed a run trained briefly."""
+    larger_model: str = "deepset/roberta-base-squad2"
     train_questions: int = 24
-    """Of each domain, in train and in dev, for the two training jobs."""
+    """Of each domain, in train and in dev, for the two training jobs. The int8 engines calibrate on as many."""
     predict_questions: int = 100
     """Of each domain."""
     pipeline_questions: int = 50_000
@@ -47,41 +57,13 @@ class Options:
     repeat_data: bool = False
     """Go round the questions as often as needed, so that a small data set keeps a GPU busy. Not for adapt."""
     repeats: int = 3
-    engines: tuple[Literal["eager", "compile", "onnxruntime", "openvino"], ...] = ("eager", "compile")
-    """A tuned contender for each. The last two need their packages and onnx, and run only the single model."""
-    batch_tokens: tuple[int, ...] = (512, 2048, 8192)
-    """The tuned contenders predict with whichever of these batch sizes is fastest. On a GPU, try 65536."""
+    batch_tokens: tuple[int, ...] = (512, 2048)
+    """Each stock contender but plain answers with whichever of these is fastest for it. On a GPU, try 65536."""
     max_seq_length: int = 384
     torch_compile: bool = False
     """Pass this flag to our scripts."""
-
-
-def matrix_ceiling() -> float:
-    """The FLOP/s of DistilBERT's largest matrix product, alone, at the precision that the contenders choose."""
-    import torch
-
-    from qa_utils.runtime import pick_dtype
-
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    dtype, rows, best = pick_dtype(None, device), 2048 if device.type == "cpu" else 65536, 0.0
-    tokens, weights = (torch.randn(size, 768, dtype=dtype, device=device) for size in (rows, 3072))
-    for _ in range(20):
-        began = time.perf_counter()
-        torch.nn.functional.linear(tokens, weights)[0, 0].item()
-        best = max(best, 2 * rows * 768 * 3072 / (time.perf_counter() - began))
-    return best
-
-
-def operations(model: Path, data: Path) -> int:
-    """The FLOP in the matrix products of one model's answers, attention included."""
-    from qa_utils import load
-
-    (expert,) = load(model).mixture.experts.values()
-    config = json.loads((model / "config.json").read_bytes())
-    lengths = [len(w) for question in expert.windower(load_split(DataOptions(data), "dev")) for w in question.windows]
-    return sum(
-        4 * config["n_layers"] * config["dim"] * n * (2 * config["dim"] + config["hidden_dim"] + n) for n in lengths
-    )
+    cpu_time: bool = False
+    """Count the processor's time instead of the clock's. For a busy machine, with OMP_NUM_THREADS=1."""
 
 
 class Benchmark:
@@ -89,115 +71,107 @@ class Benchmark:
         self.options, self.scratch = options, scratch
         self.data = DataFolders(options.data_dir, scratch)
         self.window: Command = ["--max_seq_length", options.max_seq_length]
-        self.batch_tokens = options.batch_tokens[0]
+        self.reader = options.model_name_or_path  # the one model that answers
+        if options.run_dir:
+            experts = run_models(options.run_dir).experts
+            if GENERALIST not in experts:
+                raise UserError(f"{options.run_dir} has no generalist for the one-model contenders")
+            self.reader = experts[GENERALIST]
 
-    def trained(self, contender: str) -> Path:
-        """A run folder to predict with: the last that was timed, else a brief one, since weights do not alter speed."""
-        folder = self.scratch / "adapt" / contender
-        if not folder.exists():
-            timed(self.command("adapt", contender, self.data(2, 1)), folder)
-        return folder
+    @cached_property
+    def run_dir(self) -> Path:
+        if self.options.run_dir:
+            return self.options.run_dir
+        timed(self.our_command("adapt", "ours", self.data(2, 1)), self.scratch / "run")
+        return self.scratch / "run"
 
-    def members(self, work: str) -> list[Path]:
-        """The generalist and the experts. A blend has four, if need be the same ones again."""
-        generalist = self.trained("ours") / "generalist"
-        models = [generalist, *sorted(generalist.parent.glob("experts/*"))]
-        if work in ("single", "routed"):
-            return models[:1] if work == "single" else models
-        blended = [self.scratch / work / f"member{at}" for at in range(4)]
-        for at, (model, folder) in enumerate(zip(cycle(models), blended, strict=False)):
-            if not folder.exists():
-                nudge(model, folder, work == "separate_blend", at)
-        return blended
+    def stock_job(self, job: str, engine: str, model: str, data: Path) -> Command:
+        flags = ["--job", job, "--engine", engine, "--model_name_or_path", model, "--data_dir", data]
+        return [REPO / "benchmarks/stock_job.py", *flags, *self.window]
 
-    def command(self, work: str, contender: str, data: Path) -> Command:
-        start = self.options.model_name_or_path
-        models: Sequence[object] = [start] if work in ("adapt", "train", "pipeline") else self.members(work)
-        if contender != "ours":
-            if work == "routed":
-                models = [self.trained("tuned eager") / "gate", *models]
-            tuned = ["--tuned", "--engine", contender.split()[-1]]
-            tuned += [] if work in ("adapt", "train") else ["--batch_tokens", str(self.batch_tokens)]
-            job = ["--job", STOCK_JOBS.get(work, "blend"), "--models", *models, "--data_dir", data, *self.window]
-            return [REPO / "benchmarks/stock.py", *job, *(tuned if contender != "plain" else [])]
-        training: Command = ["--data_dir", data, "--model_name_or_path", start, *self.window]
-        answering: Command = [REPO / "run_moe.py", "--data_dir", data, *STOCK_DECODING]
-        if self.options.torch_compile and work != "pipeline":
-            training, answering = [*training, "--torch_compile"], [*answering, "--torch_compile"]
-        match work:
-            case "adapt":
-                return [REPO / "adapt.py", *training, "--num_train_epochs", 3]
-            case "train":
-                flags = "--freeze_layers 0 --loss window --total_train_batch_size 16 --num_train_epochs 1"
-                return [REPO / "train_qa.py", *training, *flags.split()]
-            case "pipeline":
-                return [REPO / "benchmarks/pipeline.py", *training]
-            case "routed":
-                return [*answering, "--run_dir", self.trained("ours")]
-        experts = [f"expert{at}={model}" for at, model in enumerate(models[1:])]
-        return [*answering, "--routing", "uniform", "--generalist", models[0], "--experts", *experts]
+    def stock_command(self, work: str, engine: str, data: Path) -> Command:
+        if work != "answer" or engine == "plain":
+            model = self.reader if work == "answer" else self.options.model_name_or_path
+            return self.stock_job(work, engine, model, data)
+        folder = self.scratch / "prepared" / engine
+        if not folder.exists():  # untimed, since a user converts and tunes once
+            job = self.stock_job("prepare", engine, self.reader, self.data(self.options.train_questions, 1))
+            timed([*job, "--batch_choices", *self.options.batch_tokens], folder)
+            log(f"{engine} is prepared: {json.loads((folder / 'prepared.json').read_bytes())}")
+        prepared = json.loads((folder / "prepared.json").read_bytes())
+        return [*self.stock_job(work, engine, prepared["model"], data), "--batch_tokens", prepared["batch_tokens"]]
 
-    def pick_batch_size(self) -> None:
-        seconds, data = {}, self.data(1, self.options.predict_questions, self.options.repeat_data)
-        for size in self.options.batch_tokens:
-            self.batch_tokens = size
-            seconds[size] = timed(self.command("single", "tuned eager", data), self.scratch / "out").seconds
-        self.batch_tokens = min(seconds, key=seconds.__getitem__)
-        print(f"The tuned contenders predict in batches of {self.batch_tokens:,} tokens.")
-
-    def measure(self, work: str) -> float:
-        """Print a row for each contender, and return our steady seconds."""
+    def our_command(self, work: str, contender: str, data: Path) -> Command:
         options = self.options
-        sizes = {
+        flags: Command = ["--data_dir", data, *self.window]
+        start = ["--model_name_or_path", options.model_name_or_path]
+        if work == "pipeline":
+            return [REPO / "benchmarks/pipeline.py", *flags, *start]
+        if contender in ("ask", "ask_many"):
+            manner = ["--one_by_one"] if contender == "ask" else []
+            return [REPO / "benchmarks/asking.py", *flags, "--model_name_or_path", self.reader, *manner]
+        if options.torch_compile:
+            flags.append("--torch_compile")
+        if work == "adapt":
+            return [REPO / "adapt.py", *flags, *start]
+        if work == "train":
+            recipe = "--freeze_layers 0 --loss window --total_train_batch_size 16 --num_train_epochs 1"
+            return [REPO / "train_qa.py", *flags, *start, *recipe.split()]
+        for name, value in STOCK_DECODING.items():
+            flags += [f"--{name}", value]
+        if contender == "exact":
+            flags.append("--exact")
+        if contender == "routed":
+            return [REPO / "run_moe.py", *flags, "--run_dir", self.run_dir]
+        model = options.larger_model if contender == "larger" else self.reader
+        return [REPO / "run_moe.py", *flags, "--generalist", model]
+
+    def measure(self, work: str) -> list[list[str]]:
+        options = self.options
+        train, dev = {
             "adapt": (options.train_questions, options.train_questions),
             "train": (options.train_questions, 1),
             "pipeline": (1, -(-options.pipeline_questions // len(self.data.splits))),
         }.get(work, (1, options.predict_questions))
-        small, large = (
-            self.data(1, 1),
-            self.data(*sizes, repeat=work == "pipeline" or (options.repeat_data and work != "adapt")),
-        )
-        engines = [engine for engine in options.engines if work == "single" or engine not in FOR_ONE_MODEL]
-        contenders = ["plain", *(f"tuned {engine}" for engine in engines if work != "pipeline"), "ours"]
-        runs: dict[str, list[tuple[Timing, Timing]]] = {contender: [] for contender in contenders}
+        small = self.data(1, 1)
+        large = self.data(train, dev, repeat=work == "pipeline" or (options.repeat_data and work != "adapt"))
+        runs: Runs = {contender: [] for contender in ENTRANTS[work] if contender in options.contenders}
         for repeat in range(options.repeats):  # in turn, so that a slow spell of the machine falls on all
-            for contender in contenders:
+            for contender, timings in runs.items():
                 log(f"{work}: {contender}, run {repeat + 1} of {options.repeats}")
-                folder = self.scratch / work / contender
-                start_up = timed(self.command(work, contender, small), folder)
-                runs[contender].append((start_up, timed(self.command(work, contender, large), folder)))
-        for line in rows(work, runs):
-            print(f"| {' | '.join(line)} |", flush=True)
-        return median(whole.seconds - start_up.seconds for start_up, whole in runs["ours"])
+                command = self.stock_command if contender in get_args(Theirs) else self.our_command
+                start_up, whole = (
+                    timed(command(work, contender, data), self.scratch / "out", options.cpu_time)
+                    for data in (small, large)
+                )
+                timings.append((start_up, whole))
+        scored = load_split(DataOptions(large), "dev") if work in ("answer", "adapt") else []
+        return rows(work, runs, {example.id: example.answers or () for example in scored})
 
 
-def nudge(model: Path, folder: Path, whole: bool, steps: int) -> None:
-    """Copy a model with one bias a little changed, which ends the sharing of its top, or of the whole."""
-    from safetensors.numpy import load_file, save_file
+def rows(work: str, runs: Runs, golds: dict[str, Sequence[str]]) -> list[list[str]]:
+    """Speeds and "same" are relative to the tuned contender, or without it to the first."""
 
-    first_of_top = json.loads((model / "run.json").read_bytes())["freeze_layers"]
-    layer = "embeddings.LayerNorm" if whole else f"layer.{first_of_top}.ffn.lin2"
-    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
-    weights = {name: value + 1e-5 * steps * name.endswith(f"{layer}.bias") for name, value in weights.items()}
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-
-
-def rows(work: str, runs: dict[str, list[tuple[Timing, Timing]]]) -> list[list[str]]:
     def medians(contender: str) -> list[float]:
         seconds = [(whole.seconds, start.seconds, whole.seconds - start.seconds) for start, whole in runs[contender]]
         return [median(column) for column in zip(*seconds, strict=True)]
 
-    ours, reference, lines = medians("ours"), runs["plain"][0][1].answers, []
+    lines = []
     for contender, timings in runs.items():
-        seconds, answers = medians(contender), timings[0][1].answers
-        ratios = [f"{seconds[at] / ours[at]:.2f}x" if min(seconds[at], ours[at]) > 0 else "–" for at in (0, 2)]
-        same = sum(answers[key] == text for key, text in reference.items())
-        agreement = f"{same / len(reference):.1%}" if reference else "–"
-        memory = f"{max(whole.gigabytes for _, whole in timings):.2f}"
+        baseline = "tuned" if "tuned" in runs else next(iter(runs))
+        seconds, usual = medians(contender), medians(baseline)
         times = [f"{each:.1f}" for each in seconds]
-        if contender.endswith("compile"):  # the two runs compile different graphs, so their difference means nothing
-            times[1:], ratios[1] = "––", "–"
-        lines.append([work, contender, *times, *ratios, memory, agreement])
+        speeds = [f"{usual[at] / seconds[at]:.2f}x" if min(seconds[at], usual[at]) > 0 else "–" for at in (0, 2)]
+        if contender == "compile":  # its two runs compile different graphs, so their difference means nothing
+            times[1:], speeds[1] = ["–", "–"], "–"
+        answers, reference = timings[0][1].answers, runs[baseline][0][1].answers
+        f1 = same = "–"
+        if golds:
+            f1 = f"{score_answers([answers[key] for key in golds], list(golds.values()))['f1']:.1f}"
+        if reference:
+            same = f"{sum(answers[key] == text for key, text in reference.items()) / len(reference):.0%}"
+        memory = f"{max(whole.gigabytes for _, whole in timings):.2f}"
+        lines.append([work, contender, *times, *speeds, memory, f1, same])
     return lines
 
 
@@ -205,19 +179,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parse(Options, argv, __doc__)
     with TemporaryDirectory() as scratch:
         benchmark = Benchmark(options, Path(scratch))
-        print(f"The domains, each with an expert: {', '.join(benchmark.data.domains)}.")
-        if len(options.batch_tokens) > 1:
-            benchmark.pick_batch_size()
-        print("\n| work | contender | whole, s | start-up | steady | ratio, whole | steady | peak host GB | as plain |")
-        print("|---" * 9 + "|")
-        steady = {work: benchmark.measure(work) for work in options.work}
-        ceiling = matrix_ceiling()  # last, because a child's peak memory starts from its parent's
-        print(f"\nA matrix product alone reaches {ceiling / 1e9:,.0f} GFLOP/s.")
-        if steady.get("single", 0) > 0:
-            (model,) = benchmark.members("single")
-            large = operations(model, benchmark.data(1, options.predict_questions, options.repeat_data))
-            small = operations(model, benchmark.data(1, 1))
-            print(f"Our single model reaches {(large - small) / steady['single'] / ceiling:.0%} of that.")
+        print(f"Domains: {', '.join(benchmark.data.domains)}. Answering with {benchmark.reader}.\n")
+        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+        for work in options.work:
+            for line in benchmark.measure(work):
+                print(f"| {' | '.join(line)} |", flush=True)
+
+    import torch  # last, because a child's peak memory starts from its parent's
+
+    has = {"VNNI": torch.cpu._is_vnni_supported(), "bf16": torch.cpu._is_avx512_bf16_supported()}
+    extras = ", ".join(f"{'with' if is_there else 'no'} {name}" for name, is_there in has.items())
+    print(f"\nCPU: {torch.backends.cpu.get_cpu_capability()}, {extras}. Threads: {torch.get_num_threads()}.")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/stock_agreement.py --data_dir DIR --file squad_v2_dev.json
 
-Both sides abstain when "no answer" outscores the best span.
+Ours takes no shortcuts. Both sides abstain when "no answer" outscores the best span.
 """
 
 import sys
@@ -30,14 +30,14 @@ class Options:
 def main() -> None:
     options = parse(Options, None, __doc__)
 
-    from benchmarks import stock
+    from benchmarks.stock import Settings, Stock
 
     name = options.model_name_or_path
     examples = subset(read_examples(options.data_dir / options.file), options.questions)
-    model = load(name, null_score_diff_threshold=0, max_answer_length=30, length_prior=0)
+    model = load(name, exact=True, null_score_diff_threshold=0, max_answer_length=30, length_prior=0)
     ours = [answer.answer for answer in model.mixture.answer(examples)]
-    plain = stock.Stock(stock.Options("blend", (name,), options.data_dir, Path(), abstains=True))
-    theirs = plain.blend([name], [example.to_record() for example in examples])
+    plain = Stock(name, Settings(engine="plain", abstains=True))
+    theirs = plain.answer([example.to_record() for example in examples])
     for side, texts in (("ours", ours), ("stock", theirs)):
         scores = score_answers(texts, [example.answers or () for example in examples])
         print(f"{side}: {scores['exact_match']:.2f} EM, {scores['f1']:.2f} F1")
