@@ -17,7 +17,7 @@ from qa_utils.files import write_json
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import Settings
 from qa_utils.model.encoder import Network
-from qa_utils.options import LossOptions
+from qa_utils.options import AnswerOptions, LossOptions
 from qa_utils.predict.mixture import Expert, Mixture
 from qa_utils.run_dir import GENERALIST
 
@@ -54,7 +54,8 @@ def main() -> None:
         return
     network = Network(None, Noise(options.max_seq_length), torch.device("cpu"))
     examples = load_split(DataOptions(options.data_dir), "dev")
-    answers = Mixture({GENERALIST: Expert(network, windower, settings)}).answer(examples)
+    answering = AnswerOptions(exact=True, max_answer_length=30)  # the windows and spans of the stock loop
+    answers = Mixture({GENERALIST: Expert(network, windower, settings)}, None, answering).answer(examples)
     write_json(options.output_dir / "predictions.json", {answer.id: answer.answer for answer in answers})
 
 

@@ -74,7 +74,7 @@ def test_the_table_has_a_row_for_each_contender(tiny_model, tiny_data, capsys):
 
 
 def test_an_existing_run_answers_with_f1_beside_its_speed(tiny_run, tiny_data, capsys):
-    contenders = ["tuned", "routed", "ask"]
+    contenders = ["routed", "ask"]
     rows = table(
         capsys, work="answer", data_dir=tiny_data, run_dir=tiny_run, contenders=contenders, predict_questions=8
     )

@@ -16,7 +16,7 @@ from qa_utils.data.windows import Window, Windower
 from qa_utils.files import atomic_path, cache_dir, digest
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
-from qa_utils.model.encoder import Network, PackedLayers, Top
+from qa_utils.model.encoder import Network, PackedLayers, Top, config_fingerprint
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
 from qa_utils.model.skim import SkimmingTop, can_skim
 from qa_utils.model.trunk import Trunk
@@ -62,7 +62,8 @@ def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | Non
     if not suits_int8(config):
         return network
     sample = _sample(windower, config)
-    salt = digest([RECIPE, sample.input_ids.tolist(), sample.context_type, _settings(config), trunk and trunk.key])
+    settings = config_fingerprint(top.layers.encoder)
+    salt = digest([RECIPE, sample.input_ids.tolist(), sample.context_type, settings, trunk and trunk.key])
     path = cache_dir("int8") / _weights_key(top, sample, salt)
     measures = _read_measures(path)
     if measures is None:
@@ -81,12 +82,6 @@ def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | Non
             cache.trunk_key = key
         trunks[key] = Trunk(_swap_linears(trunk.layers, "trunk", measures), key, cache)
     return Network(trunks[key], int8_top, network.device)
-
-
-def _settings(config: PretrainedConfig) -> list[Any]:
-    """What shapes a model's activations, beside its weights."""
-    names = ("model_type", "num_attention_heads", "hidden_act", "activation", "layer_norm_eps", "pad_token_id")
-    return [getattr(config, name, None) for name in names]
 
 
 def _weights_key(top: Top, sample: Window, salt: str) -> str:
