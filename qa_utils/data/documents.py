@@ -71,8 +71,7 @@ def read_document(path: Path, encoding: str = "utf-8") -> Document:
         raise UserError(f"unreadable: {error.strerror or error}") from error
     except Exception as error:  # on damaged files, the parsers raise errors of every kind
         raise UserError(f"broken: not a whole {path.suffix} file ({type(error).__name__}: {error!s:.100})") from error
-    if len(document.text) > MAX_DOCUMENT_CHARACTERS:
-        raise UserError(f"too long: over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it")
+    _check_length(len(document.text))
     if not document.text.strip():
         raise UserError("empty: it holds no text; if it shows a scan, run OCR on it")
     return Document(NOT_TEXT.sub(" ", document.text), document.sections, document.status)
@@ -94,6 +93,7 @@ def _read_by_suffix(path: Path, encoding: str) -> Document:
 
         return _from_html(html_to_unicode(None, path.read_bytes())[1])
     text = read_text(path, encoding, "--document_encoding")
+    _check_length(len(text))
     if suffix in MARKDOWN_SUFFIXES:
         from markdown_it import MarkdownIt
 
@@ -104,6 +104,11 @@ def _read_by_suffix(path: Path, encoding: str) -> Document:
 def _check_size(size: int) -> None:
     if size > MAX_MARKUP_BYTES:
         raise UserError(f"too long: over the limit of {MAX_MARKUP_BYTES // 10**6} MB of text and markup; split it")
+
+
+def _check_length(characters: int) -> None:
+    if characters > MAX_DOCUMENT_CHARACTERS:
+        raise UserError(f"too long: over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it")
 
 
 def read_text(path: Path, encoding: str, flag: str) -> str:
@@ -142,8 +147,9 @@ def _from_html(html: str) -> Document:
         return Document("")
     parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True)
     tree = lxml.html.document_fromstring(html.encode(errors="replace"), parser)
-    for hidden in tree.xpath("//del | //s | //strike | //template | //body//*[@hidden]"):
+    for hidden in tree.xpath("//del | //s | //strike | //script | //style | //template | //body//*[@hidden]"):
         hidden.drop_tree()
+    _check_length(int(tree.xpath("string-length(normalize-space())")))  # before the slow part
     # Inscriptis sets a table's cells side by side, which interleaves their lines. Let each row run on instead.
     for cell in tree.xpath("//td | //th"):
         cell.tag, cell.tail = "span", " " if cell.getnext() is None or cell.find("p") is not None else " | "
