@@ -274,10 +274,11 @@ def test_the_whole_loop_on_the_sample_with_a_tiny_model(tmp_path, tiny_model):
     sheet, run_dir = tmp_path / "answers.xlsx", tmp_path / "run"
     call(extract, sample=True, generalist=tiny_model, output_file=sheet)
     assert len({(row["document"], row["question"]) for row in rows_of(sheet)}) == 50
-    edit(sheet, {number: {"checked": "x"} for number in range(20)})
-    checked = column(sheet, "answer")[:20]
+    count = sum(name < "sample/documents/h" for name in column(sheet, "document"))  # the rows of four documents
+    edit(sheet, {number: {"checked": "x"} for number in range(count)})
+    checked = column(sheet, "answer")[:count]
     call(adapt, train_file=sheet, run_dir=run_dir, model_name_or_path=tiny_model, num_train_epochs=1)
     call(extract, sample=True, run_dir=run_dir, output_file=sheet)
-    assert column(sheet, "answer")[:20] == checked
+    assert column(sheet, "answer")[:count] == checked
     for found in load(run_dir).ask_documents("Who?", tmp_path / "sample/documents/bakery_oven.txt"):
         assert found.document.read_text(encoding="utf-8")[found.start : found.end] == found.answer
