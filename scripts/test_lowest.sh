@@ -26,7 +26,7 @@ PYTHON
 
 if [ $# = 0 ]; then
   # All of the quick files, and a few tests of the slow ones.
-  set -- tests/test_{reading,splits,report,storage,hub,int8,augment,main_job,resume}.py \
+  set -- tests/test_{reading,splits,documents,sheets,extract,report,storage,hub,int8,augment,main_job,resume}.py \
     -k "not (test_augment or test_main_job or test_resume) or swap or synonym or learns_routes or tensorboard"
 fi
 "$venv/bin/python" -m pytest "$@"
