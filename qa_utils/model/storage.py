@@ -53,7 +53,8 @@ def _weight_files(folder: Path) -> set[Path]:
 
 
 def _rewrite(folder: Path, sources: set[Path], stored: dict[str, Path]) -> None:
-    weight_map, total_size = {}, 0
+    weight_map: dict[str, str] = {}
+    total_size = 0
     locations = _locate_tensors(sources)
     prefix = _missing_prefix(folder, locations)
     for keys in _group_by_layer(locations):
@@ -75,7 +76,7 @@ def _rewrite(folder: Path, sources: set[Path], stored: dict[str, Path]) -> None:
 
 
 def _locate_tensors(sources: set[Path]) -> dict[str, Path]:
-    locations = {}
+    locations: dict[str, Path] = {}
     for path in sources:
         with safe_open(path, framework="pt") as file:
             locations |= dict.fromkeys(file.keys(), path)
