@@ -15,7 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import from_keywords, log, parse, run
-from qa_utils.data.splits import DEFAULT_DATA_DIR, DataOptions, held_out_domains, job_domains, job_files, load_splits
+from qa_utils.data.splits import (
+    DEFAULT_DATA_DIR,
+    DataOptions,
+    held_out_domains,
+    job_domains,
+    job_files,
+    load_splits,
+    reading_once,
+)
 from qa_utils.errors import UserError
 from qa_utils.options import (
     GATE_THRESHOLD,
@@ -214,6 +222,7 @@ def update_run(options: Options, plan: "Plan", update: "RunUpdate") -> None:
     update.publish(list(plan.domains_of), plan.new)
 
 
+@reading_once()
 def run_adaptation(options: Options) -> Adaptation:
     """Bring the run folder up to date with the data, and print the verdict."""
     options = options.resolved()

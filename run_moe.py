@@ -23,7 +23,7 @@ from qa_utils.data.splits import DataOptions, domain_of, held_out_domains, load_
 from qa_utils.data.text import is_file_name
 from qa_utils.errors import UserError
 from qa_utils.options import AnswerOptions, ExpertOptions, WindowOptions
-from qa_utils.run_dir import DEFAULT_RUN, RESULTS, find_models
+from qa_utils.run_dir import DEFAULT_RUN, PREDICTIONS, RESULTS, find_models
 
 if TYPE_CHECKING:
     from qa_utils.model.checkpoints import Settings
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from qa_utils.predict.grading import Graded
 
 SHOWN_ANSWERS = 5
-PREDICTIONS = "predictions"  # in a run folder: answers to anything but its dev questions
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from qa_utils.errors import UserError
 
 DEFAULT_RUN = Path("runs/default")
 BASE, GENERALIST, EXPERTS, GATE, ICL, RESULTS = "base", "generalist", "experts", "gate", "icl", "results"
+PREDICTIONS = "predictions"  # answers to anything but the run's dev questions
 IN_PROGRESS = "in_progress"  # in a model's or a run's folder: the state of an unfinished job
 READY = ".ready"  # in a run's folder: a whole new run, which answers while it is copied over the old one
 RECORD = "run.json"  # in a model's folder: all that its training depended on

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from conftest import call, make_data, make_records, read_json, read_jsonl, read_weights, write_records
+from launching import before_call
 
 import adapt
 import run_moe
 import train_qa
 from qa_utils import UserError, load
 from qa_utils.report.verdict import gain_interval
+from qa_utils.train import loop
 
 ASKED = [record for domain in ("fruit", "ships") for record in make_records(domain, 2, "asked")]
 
@@ -152,3 +154,11 @@ def test_an_emptied_record_is_rebuilt(tmp_path, tiny_run, tiny_data):
     (run / "gate/all_results.json").write_text("")
     call(adapt, data_dir=tiny_data, run_dir=run)
     assert read_json(run / "gate/all_results.json")["accuracy"] == 100
+
+
+def test_a_file_that_is_edited_during_the_job_does_not_change_it(tmp_path, single, monkeypatch):
+    result, job = single
+    labels = Path(shutil.copy(job["train_file"], tmp_path))
+    monkeypatch.setattr(loop, "_step", loop._step)  # so that the next line is undone
+    before_call(loop, "_step", 1, lambda: labels.write_text("half saved"))
+    assert adapt.adapt(**job | {"train_file": labels}, run_dir=tmp_path / "run").verdict == result.verdict

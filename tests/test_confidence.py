@@ -41,7 +41,7 @@ def test_an_unseen_domain_goes_to_the_generalist(tmp_path, tiny_model, domains):
     assert len(unknown) >= 90
     assert {row["expert"] for row in unknown} == {"generalist"}
     plain = answer(tmp_path, unseen, run_dir=run, routing="threshold", threshold=0)
-    assert all(row["expert"] == row["nearest_domain"] for row in plain)
+    assert all(row["expert"] == (row["nearest_domain"] if len(domains) > 1 else "generalist") for row in plain)
 
 
 def test_a_detector_keeps_new_contexts_though_its_own_questions_cluster():
@@ -92,7 +92,8 @@ def test_augmented_copies_do_not_shrink_a_domain(tmp_path, tiny_model):
     for name, train in {"plain": records, "copied": records + copies}.items():
         data = make_data(tmp_path / name, ["fruit"])
         write_records(tmp_path / name / "train/fruit.jsonl", train)
-        call(adapt, data_dir=data, run_dir=tmp_path / name / "run", model_name_or_path=tiny_model, num_train_epochs=1)
+        job = {"model_name_or_path": tiny_model, "num_train_epochs": 1, "freeze_layers": 2}  # the same trunk in both
+        call(adapt, **job, data_dir=data, run_dir=tmp_path / name / "run")
         limits.append(load(tmp_path / name / "run").mixture.gate.head.detectors[0].tensors["limit"].item())
     assert limits[0] == pytest.approx(limits[1], rel=1e-3)
 

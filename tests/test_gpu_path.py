@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import run_moe
 from qa_utils import UserError
+from qa_utils.data.windows import Label
 from qa_utils.model import attention, encoder, flash
 from qa_utils.model.batches import Batch
 from qa_utils.model.encoder import Network, SpanHead, make_top, make_trunk
@@ -61,7 +62,7 @@ def test_a_forward_and_backward_pass_read_no_value_on_the_host(tiny_model, monke
     model, windows = load(tiny_model)
     trunk, top = make_trunk(model, 2, meta, torch.float32), make_top(model, SpanHead(model), 2).to(meta).train()
     batch = Batch(windows(), meta)
-    batch.windows[0].answers = [(9, 9)]
+    batch.windows[0].answers = [Label(9, 9)]
     loss(Network(trunk, top, meta)(batch), batch, [batch.windows[:2], batch.windows[2:]], True).sum().backward()
     assert all(parameter.grad is not None for parameter in top.parameters())
 

@@ -21,6 +21,7 @@ from qa_utils.model.readouts import POINTER_SCALE, Readout
 from qa_utils.options import AnswerOptions, WindowOptions
 from qa_utils.predict.loading import load_mixture
 from qa_utils.run_dir import RunModels
+from qa_utils.train.losses import label_word_loss
 
 CPU = torch.device("cpu")
 TEMPLATE = "is [MASK] the [MASK] ."
@@ -125,7 +126,7 @@ def test_the_read_outs_and_the_reports_loss_match_transformers_own_masked_lm(fam
     windows[0].answers = [(windows[0].context_start + 1, windows[0].context_start + 2)]
     batch = Batch(windows, CPU)
     likelihoods, pointed = (make_top(each.model, Readout(each), 0)(batch, None) for each in (positions, pointer))
-    losses = train_icl.label_word_loss(likelihoods, batch, [[window] for window in windows], False)
+    losses = label_word_loss(likelihoods, batch, [[window] for window in windows], False)
 
     labels = label_words(positions.tokenizer, 159 if family == "roberta" else 160)
     transformed = []
@@ -237,9 +238,9 @@ def test_windows_hold_two_masks_fit_and_cover_the_context(demonstrating, questio
         assert len(window) <= 160
         assert list(window.input_ids).count(demonstrating.mask) == 2
         tokens = range(window.first_token, window.first_token + window.context_length)
-        assert list(window.input_ids[window.context]) == list(cut.context_ids[tokens])
+        assert list(window.input_ids[window.context]) == list(cut.context.ids[tokens])
         covered.update(tokens)
-    assert len(covered) == len(cut.context_ids)
+    assert len(covered) == len(cut.context.ids)
 
 
 def test_a_demonstration_that_does_not_fit_gives_way_to_the_next(mlm):

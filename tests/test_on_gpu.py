@@ -15,6 +15,7 @@ import run_moe
 import train_qa
 from qa_utils import load as load_answerer
 from qa_utils.data.splits import DataOptions, load_split
+from qa_utils.data.windows import Label
 from qa_utils.errors import TrainingStopped
 from qa_utils.model.batches import Batch
 from qa_utils.model.encoder import Network, SpanHead, make_top, make_trunk
@@ -68,7 +69,7 @@ def test_outputs_and_gradients_equal_plain_transformers(tmp_path, family, precis
 def test_the_host_never_waits_in_a_forward_and_backward_pass(tiny_model, precision):
     model, windows = load(tiny_model)
     network, batch = on_gpu(model, DTYPES[precision]), Batch(windows(), GPU)
-    batch.windows[0].answers = [(9, 9)]
+    batch.windows[0].answers = [Label(9, 9)]
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.autocast("cuda", torch.bfloat16, enabled=precision != "no"):

@@ -3,11 +3,14 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from qa_utils.cli import log
 from qa_utils.data.examples import Example
@@ -23,6 +26,7 @@ FOLDERS = {"train": ("train",), "dev": ("dev", "val", "validation"), "test": ("t
 FOLDER_PREFIXES = ("", "indomain_", "oodomain_")
 NOT_DATA = (".*", "~$*", "*~", "*.lock", "*.pt", "Thumbs.db", "desktop.ini")  # *.pt: RobustQA's caches
 LOCK_FILE = ".prepare.lock"
+_remembered: ContextVar[dict[Hashable, Any] | None] = ContextVar("remembered", default=None)
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,30 @@ def job_domains(options: DataOptions) -> list[str]:
     return [domain for domain in found if domain not in IN_DOMAIN] or found
 
 
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Give all the steps of a job the same questions, even if the user edits a file while the job runs."""
+    token = _remembered.set({})
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
+def _once(key: Hashable, compute: Callable[[], Any]) -> Any:
+    remembered = _remembered.get()
+    if remembered is None:
+        return compute()
+    if key not in remembered:
+        remembered[key] = compute()
+    return remembered[key]
+
+
+def _read_and_hold_out(options: DataOptions, domain: str, files: Sequence[str]) -> tuple[list[Example], list[Example]]:
+    key = "held out", options.reading, domain, *files
+    return _once(key, lambda: hold_out(read_domain(options, domain, files, training=True)))
+
+
 def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Example]]]:
     """Yield the train and dev questions of one domain at a time."""
     train_files = job_files(options, "train")
@@ -111,11 +139,11 @@ def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Exam
     train_questions: set[str] = set()
     dev_questions: set[str] = set()
     for done, (domain, files) in enumerate(train_files.items(), start=1):
-        train = read_domain(options, domain, files, training=True)
         if dev_files[domain]:
+            train = read_domain(options, domain, files, training=True)
             dev = read_domain(options, domain, dev_files[domain], training=False)
         else:
-            train, dev = hold_out(train)
+            train, dev = _read_and_hold_out(options, domain, files)
         if unlabelled := next((example for example in dev if example.answers is None), None):
             raise UserError(f"{unlabelled.where}: has no answer, and dev questions need one")
         train, dev = subset(train, options.max_train_samples), subset(dev, options.max_eval_samples)
@@ -123,11 +151,12 @@ def load_splits(options: DataOptions) -> Iterator[tuple[list[Example], list[Exam
         train_contexts.update(keys[: len(train)])
         dev_contexts.update(keys[len(train) :])
         train_questions.update(canonical(example.question) for example in train)
-        dev_questions.update(canonical(example.question) for example in dev)
+        dev_questions.update(canonical(example.question) for example in dev if not example.is_cell)
         if done == len(train_files):  # warn before the last yield, since the caller may stop there
             contexts, questions = len(train_contexts & dev_contexts), len(train_questions & dev_questions)
             if contexts or questions:
-                log(f"warning: train and dev share {contexts} context(s) and {questions} question text(s)")
+                warning = f"warning: train and dev share {contexts} context(s) and {questions} question text(s)"
+                _once(warning, partial(log, warning))
         yield train, dev
 
 
@@ -138,8 +167,7 @@ def load_split(options: DataOptions, split: str) -> list[Example]:
     domains = {}
     for domain, files in job_files(options, split).items():
         if split != "test" and not dev_files[domain]:
-            whole = read_domain(options, domain, job_files(options, "train", [domain])[domain], training=True)
-            train, dev = hold_out(whole)
+            train, dev = _read_and_hold_out(options, domain, job_files(options, "train", [domain])[domain])
             examples = train if split == "train" else dev
         else:
             examples = read_domain(options, domain, files, training=split == "train")
@@ -178,7 +206,13 @@ def assign_files(files: Sequence[str], domains: Sequence[str]) -> dict[str, list
 
 
 def read_domain(options: DataOptions, domain: str, files: Sequence[str], *, training: bool) -> list[Example]:
-    examples = pool({file: read_examples(file, options.reading, domain=domain, training=training) for file in files})
+    return _once(
+        (training, options.reading, domain, *files), lambda: _read_files(files, options.reading, domain, training)
+    )
+
+
+def _read_files(files: Sequence[str], reading: ReadOptions, domain: str, training: bool) -> list[Example]:
+    examples = pool({file: read_examples(file, reading, domain=domain, training=training) for file in files})
     if len({example.domain for example in examples}) > 1:
         log(f"{', '.join(files)}: all read as {domain}; to keep its domains apart, give each a file of its own")
     return [example if example.domain == domain else replace(example, domain=domain) for example in examples]

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from qa_utils.files import acquire, atomic_path
 from qa_utils.model.storage import share_weights
+from qa_utils.predict.outputs import OUTPUTS
 from qa_utils.run_dir import IN_PROGRESS, OPTIONAL_MODEL_FILES, READY, RECORD, RESULTS, expert_folders
 from qa_utils.runtime import in_main_process
 
@@ -89,10 +90,11 @@ class RunUpdate:
         for name, folder in expert_folders(self.run_dir).items():
             if name not in expert_folders(ready):
                 shutil.rmtree(folder)
-        for config in ready.rglob("config.json"):
-            folder = self.run_dir / config.parent.relative_to(ready)
-            for stale in [path for pattern in OPTIONAL_MODEL_FILES for path in folder.glob(pattern)]:
-                if not (config.parent / stale.name).exists():
+        ours = {config.parent: OPTIONAL_MODEL_FILES for config in ready.rglob("config.json")}
+        for new_folder, patterns in [*ours.items(), *((results, OUTPUTS) for results in ready.glob(RESULTS))]:
+            folder = self.run_dir / new_folder.relative_to(ready)
+            for stale in [path for pattern in patterns for path in folder.glob(pattern)]:
+                if not (new_folder / stale.name).exists():
                     stale.unlink(missing_ok=True)
         _link_files(ready, self.run_dir)
         for folder in (self.trial, self.final, self.work / "whole"):
