@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from qa_utils.model.checkpoints import Checkpoint
     from qa_utils.model.readouts import Readout
 
+MLM_HEADS = {"distilbert": BARE_MODEL, "roberta": "FacebookAI/roberta-base"}
+
 
 @dataclass(frozen=True)
 class PromptOptions:
@@ -56,8 +58,8 @@ class Options:
     windows: WindowOptions
     objective: LossOptions
     training: TrainingOptions
-    mlm_head: str = BARE_MODEL
-    """The folder or Hub name whose masked-LM head is used when the starting model has none."""
+    mlm_head: str | None = None
+    """The folder or Hub name whose masked-LM head is used when the starting model has none. Default: its family's."""
     ignore_qa_head: bool = False
     """Do not start the pointer from the starting model's QA head, to see what the masks learn without it."""
 
@@ -71,8 +73,10 @@ def choose_prompt(checkpoint: "Checkpoint", options: PromptOptions) -> dict[str,
     return asdict(Prompt(**stored | {name: value for name, value in asdict(options).items() if value is not None}))
 
 
-def borrow_mlm_head(checkpoint: "Checkpoint", name: str) -> None:
+def borrow_mlm_head(checkpoint: "Checkpoint", name: str | None) -> None:
     from qa_utils.model.checkpoints import load_checkpoint
+
+    name = name or MLM_HEADS.get(checkpoint.model.config.model_type, BARE_MODEL)
 
     def build(each: "Checkpoint") -> tuple[Any, ...]:
         config = each.model.config

@@ -164,3 +164,13 @@ def test_a_threshold_must_be_a_number_and_an_endless_one_writes_valid_json(tmp_p
         call(run_moe, **job, null_score_diff_threshold="nan", output_dir=tmp_path / "out")
     call(run_moe, **job, null_score_diff_threshold="inf", output_dir=tmp_path / "out")
     assert all(row["answer"] and 0 <= row["score"] <= 1 for row in read_jsonl(tmp_path / "out/answers.jsonl"))
+
+
+@given(st.lists(st.tuples(st.sampled_from(WORDS), st.text(" \n\t\u00a0", min_size=1, max_size=4)), max_size=6))
+def test_a_documents_layout_changes_neither_its_tokens_nor_its_answers(parts):
+    texts = "".join(word + gap for word, gap in parts), "".join(word + " " for word, _ in parts)
+    cells = [Example("0", "?", text, is_cell=True) for text in texts]
+    laid_out, plain = WINDOWERS[1](cells)
+    assert laid_out.context.ids.tolist() == plain.context.ids.tolist()
+    answers = [{" ".join(span.answer.split()) for span in every_answer(WINDOWERS[1], cell)} for cell in cells]
+    assert answers[0] == answers[1]

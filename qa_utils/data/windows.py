@@ -1,7 +1,8 @@
 """Examples to windows: each distinct context is tokenized once, and windows are slices of it."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -76,6 +77,18 @@ def chunks(examples: Sequence[Example], characters: int) -> Iterator[Sequence[Ex
             first, size = stop, 0
 
 
+def _region_text(context: str, region: tuple[int, int], is_cell: bool) -> tuple[str, np.ndarray]:
+    """The text to tokenize, and where each of its offsets lies in the context."""
+    text, origins = context[slice(*region)], np.arange(region[0], region[1] + 1, dtype=np.int32)
+    if not is_cell:
+        return text, origins
+    # A document's line breaks and padding follow its file format, and would each cost a token: keep one space of a run.
+    is_kept = np.ones(len(origins), bool)
+    for run in re.finditer(r"\s{2,}", text):
+        is_kept[run.start() + 1 : run.end()] = False
+    return re.sub(r"\s+", " ", text), origins[is_kept]
+
+
 class Windower:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_seq_length: int, doc_stride: int) -> None:
         self.max_seq_length, self.doc_stride = max_seq_length, doc_stride
@@ -126,21 +139,22 @@ class Windower:
         return questions
 
     def _tokenize_contexts(self, examples: Sequence[Example]) -> list[TokenizedContext]:
-        keys = [(example.context, example.regions) for example in examples]
-        distinct = list(dict.fromkeys(keys))
-        texts = [context[start:end] for context, regions in distinct for start, end in regions]
-        encodings = iter(self.backend.encode_batch(texts, add_special_tokens=False))
+        keys = [(example.context, example.regions, example.is_cell) for example in examples]
+        texts = {key: [_region_text(key[0], region, key[2]) for region in key[1]] for key in dict.fromkeys(keys)}
+        batch = [text for regions in texts.values() for text, _ in regions]
+        encodings = iter(self.backend.encode_batch(batch, add_special_tokens=False))
         tokenized = {}
-        for context, regions in distinct:
+        for key, regions in texts.items():
             ids, edges = [], []
-            for (start, end), encoding in zip(regions, encodings, strict=False):
+            for (text, origins), encoding in zip(regions, encodings, strict=False):
                 offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
+                found = TokenEdges.find(text, offsets)
                 ids.append(np.array(encoding.ids, np.int32))
-                edges.append(TokenEdges.find(context[start:end], offsets))
+                edges.append(replace(found, offsets=origins[found.offsets]))
             bounds = pairwise([0, *accumulate(map(len, ids))])
-            tokenized[context, regions] = TokenizedContext(
+            tokenized[key] = TokenizedContext(
                 ids=np.concatenate(ids),
-                edges=TokenEdges.join(edges, origins=[start for start, _ in regions]),
+                edges=TokenEdges.join(edges),
                 regions=[(first, stop) for first, stop in bounds if first < stop],
             )
         return [tokenized[key] for key in keys]

@@ -26,9 +26,9 @@ _KINDS = np.zeros(sys.maxunicode + 1, np.uint8)  # by code point, filled as char
 
 def _kind(character: str) -> int:
     category = unicodedata.category(character)
-    if character.isspace() or character in "\u200b\ufeff" or category == "Cc":
+    if character.isspace() or category == "Cc":
         return SPACE
-    if category[0] == "M" or category == "Cf":  # accents, vowel signs, soft hyphens and joiners
+    if category[0] == "M" or category == "Cf":  # accents, vowel signs, soft hyphens and zero-width characters
         return MARK
     if category[0] == "P":
         return SEPARATOR if character in ".," else PUNCTUATION
@@ -106,10 +106,9 @@ class TokenEdges:
         )
 
     @classmethod
-    def join(cls, parts: "list[TokenEdges]", origins: list[int]) -> "TokenEdges":
-        """The tokens of several texts, which begin at `origins` in a longer one."""
+    def join(cls, parts: "list[TokenEdges]") -> "TokenEdges":
         return cls(
-            offsets=np.concatenate([part.offsets + origin for part, origin in zip(parts, origins, strict=True)]),
+            offsets=np.concatenate([part.offsets for part in parts]),
             can_start=np.concatenate([part.can_start for part in parts]),
             can_end=np.concatenate([part.can_end for part in parts]),
             has_content=np.concatenate([part.has_content for part in parts]),

@@ -20,7 +20,7 @@ from qa_utils.data.splits import context_keys
 from qa_utils.data.windows import Label, Window, Windower, chunks
 from qa_utils.files import atomic_path, cache_dir, checksum, digest
 
-CACHE_VERSION = 2  # raise it when the same examples and settings would give other rows
+CACHE_VERSION = 3  # raise it when the same examples and settings would give other rows
 NUMBERS = ("context_start", "context_length", "first_token", "context_type")
 
 
