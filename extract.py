@@ -25,10 +25,11 @@ from qa_utils.data.sheet_labels import log_list
 from qa_utils.data.sheets import SHEET_SUFFIXES, Row, write_csv
 from qa_utils.errors import UserError
 from qa_utils.files import atomic_path, digest
-from qa_utils.options import DEFAULT_MODEL, AnswerOptions, ExpertOptions, WindowOptions
-from qa_utils.predict.extraction import answer_documents, cell_rows
+from qa_utils.options import DEFAULT_MODEL, AnswerOptions, ExpertOptions, WindowOptions, require
+from qa_utils.predict.extraction import ACCEPT_FROM, answer_documents, cell_rows
 from qa_utils.predict.progress import Progress, file_state, open_progress
 from qa_utils.report.highlights import write_page
+from qa_utils.report.precision import run_threshold
 from qa_utils.report.workbook import MAX_ROWS, write_workbook
 from qa_utils.run_dir import GENERALIST, RunModels, find_models
 
@@ -56,6 +57,11 @@ class Options:
     """The encoding of the questions and of an earlier CSV sheet, such as cp1252 or utf-16."""
     document_encoding: str = "utf-8"
     """The encoding of text and Markdown documents."""
+    precision: float | None = None
+    """Mark for review all but the cells that the run's dev questions show to be this often right, such as 0.9."""
+
+    def __post_init__(self) -> None:
+        require(self, "precision", 0, 1)
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,9 @@ def back_up(sheet: Path) -> None:
     log(f"The earlier sheet is kept as {shutil.copy2(sheet, next(copy for copy in copies if not copy.exists()))}")
 
 
-def write_outputs(options: Options, documents: list[Path], questions: list[str], progress: Progress) -> Extraction:
+def write_outputs(
+    options: Options, documents: list[Path], questions: list[str], progress: Progress, accept_from: float
+) -> Extraction:
     sheet, page = options.output_file, options.output_file.with_suffix(".html")
     names = {path: name_in_sheet(path, sheet) for path in documents}
     corrections = Corrections.read(sheet, options.encoding)  # only now: it may have been corrected during the job
@@ -141,7 +149,7 @@ def write_outputs(options: Options, documents: list[Path], questions: list[str],
     def merged() -> Iterator[tuple[str, Document, list[list[Row]]]]:
         for path, name in names.items():
             answered = progress.get(path)
-            fresh = [cell_rows(name, answered.document, cell) for cell in answered.cells]
+            fresh = [cell_rows(name, answered.document, cell, accept_from) for cell in answered.cells]
             yield name, answered.document, corrections.merge(name, answered.document, fresh)
 
     unread, changed, urgent = {}, [], 0
@@ -190,10 +198,15 @@ def run_extraction(options: Options) -> Extraction:
     if not named and not options.run_dir:
         named = {GENERALIST: DEFAULT_MODEL}
     models = find_models(named, options.run_dir, options.gate)
+    accept_from = ACCEPT_FROM
+    if options.precision is not None:
+        threshold = run_threshold(None if named else options.run_dir, options.precision)
+        accept_from = threshold.score
+        print(threshold.explain())
 
     with open_progress(options.output_file, job_fingerprint(options, models, questions), documents) as progress:
         answer_remaining(options, models, documents, questions, progress)
-        result = write_outputs(options, documents, questions, progress)
+        result = write_outputs(options, documents, questions, progress, accept_from)
     print(f"Wrote {result.cells:,} cells of {result.documents:,} documents to {result.sheet} and {result.page}")
     if result.to_review_first:
         print(

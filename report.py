@@ -13,7 +13,9 @@ from pathlib import Path
 
 from qa_utils.cli import log, parse, run
 from qa_utils.errors import UserError
+from qa_utils.options import require
 from qa_utils.report.pages import write_pages
+from qa_utils.report.precision import find_threshold
 from qa_utils.report.results import read_folder, read_question_scores
 from qa_utils.report.tables import scores_of, section, seeds_section
 
@@ -28,6 +30,11 @@ class Options:
     """An output folder of run_moe.py. Each result is also given as its gain over this one, question by question."""
     seeds: bool = False
     """The folders are seeds of one job: also give their mean and standard deviation."""
+    precision: float | None = None
+    """Also give the score above which answers are this often right, such as 0.9."""
+
+    def __post_init__(self) -> None:
+        require(self, "precision", 0, 1)
 
 
 def write_report(options: Options) -> list[Path]:
@@ -42,7 +49,13 @@ def write_report(options: Options) -> list[Path]:
         if not any(own.gain_over(baseline).questions for folder in folders for own in scores_of(folder).values()):
             raise UserError(f"--baseline {options.baseline} shares no question with the results")
     sections = [seeds_section(folders, baseline)] if options.seeds else []
-    sections += [section(folder, baseline) for folder in folders]
+    for folder in folders:
+        _, notes, tables = section(folder, baseline)
+        if options.precision is not None:
+            for name, scores in scores_of(folder).items():
+                notes = [*notes, f"{name}: {find_threshold(scores, options.precision).explain()}"]
+                print(notes[-1])
+        sections.append((folder, notes, tables))
     return write_pages(sections, options.output_dir)
 
 

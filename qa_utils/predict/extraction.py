@@ -12,11 +12,12 @@ from qa_utils.data.values import value_of
 from qa_utils.errors import UserError
 
 if TYPE_CHECKING:
-    from qa_utils.predict.mixture import Answer, Mixture
+    from qa_utils.predict.answers import Answer
+    from qa_utils.predict.mixture import Mixture
 
 # Short documents are answered together, to fill the model's batches. A stopped job loses one such group at most.
 GROUP_CELLS, GROUP_CHARACTERS = 128, 200_000
-REVIEW_FIRST, REVIEW_NEXT = 0.5, 0.9  # scores
+REVIEW_FIRST, ACCEPT_FROM = 0.5, 0.9  # scores
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ def _cell(question: str, answer: "Answer") -> Cell:
     return Cell(question, float(answer.score), answers, None if answers else likeliest)
 
 
-def review_of(score: float) -> str:
+def review_of(score: float, accept_from: float) -> str:
     """How soon a person should look at a cell. In this spelling, the words sort by urgency."""
-    if score < REVIEW_FIRST:
-        return "first"
-    return "next" if score < REVIEW_NEXT else ""
+    if score >= accept_from:
+        return ""
+    return "first" if score < REVIEW_FIRST else "next"
 
 
-def cell_rows(name: str, document: Document, cell: Cell) -> list[Row]:
+def cell_rows(name: str, document: Document, cell: Cell, accept_from: float) -> list[Row]:
     """A row for each answer, or one for none. All have the cell's `review`, so that a filter shows whole cells."""
     rows = []
     for start, end, score in cell.answers:
@@ -95,7 +96,7 @@ def cell_rows(name: str, document: Document, cell: Cell) -> list[Row]:
     if cell.likeliest:
         rows[0] |= document.source_of(cell.likeliest)
 
-    review = review_of(0.0 if document.status else cell.score)
+    review = "first" if document.status else review_of(cell.score, accept_from)
     shared = {"document": name, "question": cell.question, "review": review, "status": document.status}
     for row in rows:
         written = Written(document.fingerprint, text_digest(row["answer"]), text_digest(row["value"]), len(rows))

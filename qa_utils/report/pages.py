@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from qa_utils.files import atomic_path
 from qa_utils.report.results import BINS, KINDS
@@ -29,11 +31,15 @@ def markdown(sections: Sequence[Section]) -> Iterator[str]:
 
 def render(template: str, **values: object) -> str:
     """Fill one of this folder's templates. Every value is escaped, so users' text stays text."""
+    return _templates().get_template(template).render(**values)
+
+
+@cache
+def _templates() -> Any:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     loader = PackageLoader("qa_utils.report", ".")
-    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return jinja.get_template(template).render(**values)
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
 def write_pages(sections: Sequence[Section], folder: Path) -> list[Path]:
