@@ -9,12 +9,14 @@ After a domain is added, it trains only that expert and the gate.
 The rate, epochs and batch apply to the generalist and the experts.
 """
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import from_keywords, log, parse, run
+from qa_utils.data.hold_out import not_learned
 from qa_utils.data.splits import (
     DEFAULT_DATA_DIR,
     DataOptions,
@@ -31,10 +33,21 @@ from qa_utils.options import (
     ExpertOptions,
     LossOptions,
     ModelOptions,
+    Routing,
     TrainingOptions,
     WindowOptions,
+    require,
 )
-from qa_utils.run_dir import BASE, DEFAULT_RUN, GATE, GENERALIST, RESULTS, expert_part, read_record, stored_settings
+from qa_utils.run_dir import (
+    DEFAULT_RUN,
+    GATE,
+    GENERALIST,
+    RESULTS,
+    VERDICT_FILE,
+    expert_part,
+    read_record,
+    stored_settings,
+)
 
 if TYPE_CHECKING or not __package__:
     import run_moe
@@ -63,12 +76,18 @@ class Options:
     """head: linear, on the frozen layers. classifier: the first report's."""
     threshold: float = GATE_THRESHOLD
     """The gate's confidence under which the generalist answers."""
-    routing: Literal["guarded", "threshold", "top1", "soft"] = "guarded"
+    routing: Routing = "guarded"
     """Who answers the dev questions."""
     max_answer_words: int | None = None
     """Limit the dev answers to this many words."""
     keep_held_out: bool = False
     """Do not learn from the held-out questions at the end, so that they can score this run again later."""
+
+    def __post_init__(self) -> None:
+        require(self, "threshold", 0, 1)
+        require(self, "max_answer_words", 1)
+        if self.routing == "mlp":
+            raise UserError("--routing mlp needs an MLP gate, which train_gate.py trains")
 
     def resolved(self) -> "Options":
         """With one name for the run folder, and the data in the order of its domains."""
@@ -85,8 +104,8 @@ class Options:
         return self.model.run_dir or self.model.output_dir or DEFAULT_RUN
 
     @property
-    def start(self) -> str:
-        return self.model.locate(GENERALIST, parents=(BASE,))[0]
+    def learns_held_out(self) -> bool:
+        return not (self.keep_held_out or self.data.max_train_samples or self.objective.loss == "window")
 
     @property
     def answering(self) -> AnswerOptions:
@@ -131,12 +150,12 @@ def train_part(
         training = replace(
             training,
             learning_rate=None,
-            num_train_epochs=None,
+            num_train_epochs=1 if len(domains) == 1 else None,  # with one domain, it only notices unseen ones
             total_train_batch_size=None,
             per_device_train_batch_size=None,
             gradient_accumulation_steps=1,
             trained_share=None,
-            overwrite_output_dir=True,  # it follows the other models
+            overwrite_output_dir=True,  # a gate is cheap, and must match the models that it routes between
         )
         train_gate.train_gate(
             train_gate.Options(
@@ -169,22 +188,21 @@ def train_part(
     )
 
 
-def score_dev(options: Options, folders: dict[str, Path], output_dir: Path) -> "run_moe.Prediction | None":
-    """Answer the dev questions that none of these models has learned."""
+def unseen_dev(options: Options, folders: dict[str, Path]) -> tuple[int, int]:
+    """How many dev questions none of these models has learned, and how many there are."""
+    dev = [example for _, own in load_splits(options.data) for example in own]
+    learned = [key for folder in folders.values() for key in stored_settings(folder).get("learned_contexts", [])]
+    return len(not_learned(dev, learned)), len(dev)
 
-    settings = [stored_settings(folder) for folder in folders.values()]
-    learned = {domain for each in settings if each.get("learned_held_out") for domain in each["domains"]}
-    learned &= set(held_out_domains(options.data))
-    domains = [domain for domain in job_domains(options.data) if domain not in learned]
-    if not domains:
-        return None
+
+def score_dev(options: Options, folders: dict[str, Path], output_dir: Path) -> "run_moe.Prediction":
     log("\n== dev questions")
     experts = tuple(f"{folder.name}={folder}" for part, folder in folders.items() if part not in (GENERALIST, GATE))
     return run_moe.predict(
         run_moe.Options(
             models=ExpertOptions(generalist=str(folders[GENERALIST]), experts=experts),
             gate=str(folders[GATE]),
-            data=part_of(options.data, domains),
+            data=options.data,
             answering=options.answering,
             windows=WindowOptions(),
             output_dir=output_dir,
@@ -195,31 +213,36 @@ def score_dev(options: Options, folders: dict[str, Path], output_dir: Path) -> "
 def update_run(options: Options, plan: "Plan", update: "RunUpdate") -> None:
     """Train the new models, judge them on dev, let them learn what was held out, and only then replace the old."""
     from qa_utils.judging import write_verdict
-    from qa_utils.report.verdict import VERDICT_FILE
+    from qa_utils.runtime import in_main_process
+    from qa_utils.train.run_plan import starting_model
 
     folders = {part: (update.trial if part in plan.new else options.run_dir) / part for part in plan.domains_of}
+    start = starting_model(options.model) if GENERALIST in plan.new else str(folders[GENERALIST])
     for part in plan.new:
-        update.adopt_stopped(part)
-        start = options.start if part == GENERALIST else folders[GENERALIST]
-        train_part(options, part, plan.domains_of[part], start, update.trial)
+        update.move_stopped_training(part)
+        train_part(
+            options, part, plan.domains_of[part], start if part == GENERALIST else folders[GENERALIST], update.trial
+        )
 
-    taught = {domain for part in plan.new if part != GATE for domain in plan.domains_of[part]}
-    prediction = score_dev(options, folders, update.trial / RESULTS)
-    if prediction and taught:
-        start = options.start if GENERALIST in plan.new else folders[GENERALIST]
-        graded = [each for each in prediction.graded if each.example.domain in taught]
-        write_verdict(graded, str(start), options.answering, options.windows, update.trial / RESULTS / VERDICT_FILE)
+    results = update.trial / RESULTS
+    in_main_process(lambda: shutil.rmtree(results, ignore_errors=True))  # a stopped job's, perhaps of other models
+    unseen, total = unseen_dev(options, folders)
+    if unseen:
+        span_models = [part for part in plan.new if part != GATE]
+        trained_domains = {domain for part in span_models for domain in plan.domains_of[part]}
+        graded = [
+            each for each in score_dev(options, folders, results).graded if each.example.domain in trained_domains
+        ]
+        dev_picked = any(not read_record(folders[part]).get("keep_last_epoch") for part in span_models)
+        write_verdict(graded, start, options.answering, options.windows, results / VERDICT_FILE, dev_picked)
 
-    may_learn = (
-        not options.keep_held_out and not options.data.max_train_samples and options.objective.loss == "question"
-    )
-    held_out = set(held_out_domains(options.data)) if may_learn else set()
+    held_out = set(held_out_domains(options.data)) if options.learns_held_out else set()
     for part in plan.new:
         if not held_out.isdisjoint(plan.domains_of[part]):
-            start = folders[GENERALIST if part == GATE else part]
+            start = str(folders[GENERALIST if part == GATE else part])
             train_part(options, part, plan.domains_of[part], start, update.final, learn_held_out=True)
             folders[part] = update.final / part
-    update.publish(list(plan.domains_of), plan.new)
+    update.publish(folders, keep_results=unseen < total and GENERALIST not in plan.new)
 
 
 @reading_once()
@@ -231,7 +254,7 @@ def run_adaptation(options: Options) -> Adaptation:
     from qa_utils.judging import write_summary
     from qa_utils.predict.outputs import check_output_folder
     from qa_utils.runtime import in_main_process, start_processes
-    from qa_utils.train.run_plan import chosen_flags, plan_run
+    from qa_utils.train.run_plan import LEARNED, chosen_flags, plan_run
     from qa_utils.train.run_update import RunUpdate
 
     start_processes()
@@ -240,6 +263,8 @@ def run_adaptation(options: Options) -> Adaptation:
         check_output_folder(results, [example for _, dev in splits.values() for example in dev])
         flags = chosen_flags(options.model, options.windows, options.objective, options.training)
         flags[GATE] |= {"gate_type": options.gate_type, "threshold": options.threshold}
+        if options.keep_held_out:
+            flags[GENERALIST][LEARNED] = flags["expert"][LEARNED] = False
         plan = in_main_process(
             lambda: plan_run(run_dir, options.data, splits, flags, options.training.overwrite_output_dir)
         )
@@ -247,8 +272,11 @@ def run_adaptation(options: Options) -> Adaptation:
             update_run(options, plan, update)
         else:
             log(f"{run_dir} is already trained on this data with these settings")
-            score_dev(options, {part: run_dir / part for part in plan.domains_of}, results)
-        scores, verdict, report = in_main_process(lambda: write_summary(run_dir))
+            folders = {part: run_dir / part for part in plan.domains_of}
+            unseen, total = unseen_dev(options, folders)
+            if unseen == total:  # otherwise the stored scores are the only honest ones
+                score_dev(options, folders, results)
+        scores, verdict, report = in_main_process(lambda: write_summary(run_dir, list(splits)))
     return Adaptation(run_dir=run_dir, scores=scores, verdict=verdict, report=report)
 
 

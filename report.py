@@ -53,7 +53,8 @@ def write_report(options: Options) -> list[Path]:
         _, notes, tables = section(folder, baseline)
         if options.precision is not None:
             for name, scores in scores_of(folder).items():
-                notes = [*notes, f"{name}: {find_threshold(scores, options.precision).explain()}"]
+                threshold = find_threshold(scores.scores, scores.values[:, 0] == 100, options.precision)
+                notes = [*notes, f"{name}: {threshold.explain()}"]
                 print(notes[-1])
         sections.append((folder, notes, tables))
     return write_pages(sections, options.output_dir)

@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from qa_utils.cli import echo, log, parse, run
 from qa_utils.data.examples import Example
+from qa_utils.data.hold_out import not_learned
 from qa_utils.data.reader import InputRow, read_examples
-from qa_utils.data.splits import DataOptions, domain_of, held_out_domains, load_split, pool, subset
+from qa_utils.data.splits import DataOptions, domain_of, load_split, pool, subset
 from qa_utils.data.text import is_file_name
 from qa_utils.errors import UserError
 from qa_utils.options import AnswerOptions, ExpertOptions, WindowOptions
@@ -126,13 +127,17 @@ def show(examples: list[Example], answers: list["Answer"], results: dict[str, An
         echo(f"{unknown:,} of the {len(answers):,} questions resembled none of the gate's domains")
 
 
-def refuse_learned_questions(data: DataOptions, settings: Sequence["Settings"]) -> None:
-    learned = {domain for each in settings if each.learned_held_out for domain in each.domains}
-    if domains := learned.intersection(held_out_domains(data)):
+def leave_out_learned(examples: list[Example], settings: Sequence["Settings"]) -> list[Example]:
+    """adapt.py ends by learning the questions that it held out, and from then on they cannot score its models."""
+    unseen = not_learned(examples, (key for each in settings for key in each.learned_contexts))
+    if not unseen:
         raise UserError(
-            f"the model has learned the questions that were held out of {', '.join(sorted(domains))}, so they cannot "
-            f"score it. Their earlier scores are in the run's {RESULTS} folder; give others with --predict_file"
+            "the model has learned the questions that were held out, so they cannot score it. "
+            f"Their earlier scores are in the run's {RESULTS} folder; give others with --predict_file"
         )
+    if len(unseen) < len(examples):
+        log(f"Leaving out {len(examples) - len(unseen):,} dev questions, whose contexts the model has learned")
+    return unseen
 
 
 def predict(options: Options) -> Prediction:
@@ -145,13 +150,13 @@ def predict(options: Options) -> Prediction:
     from qa_utils.predict.outputs import check_output_folder, write_outputs
     from qa_utils.runtime import map_in_parallel, start_processes
 
-    if folder := output_folder(options, examples):
-        check_output_folder(folder, examples)
     state = start_processes()
     models = find_models(options.models.paths(), options.run_dir, options.gate)
     mixture = load_mixture(models, state.device, options.answering, options.windows, options.trunk_cache_gb)
     if options.question is None and not options.predict_file and options.split == "dev":
-        refuse_learned_questions(options.data, [expert.settings for expert in mixture.experts.values()])
+        examples = leave_out_learned(examples, [expert.settings for expert in mixture.experts.values()])
+    if folder := output_folder(options, examples):
+        check_output_folder(folder, examples)
     names = ", ".join(f"{name} ({path})" for name, path in models.experts.items())
     log(f"Answering with {names}" + (f" by {mixture.router.rule} routing" if len(models.experts) > 1 else ""))
     answers = list(map_in_parallel(mixture.answer, examples, "answers"))

@@ -133,7 +133,7 @@ def train_gate(options: Options) -> TrainingResult:
     task.identity |= {"gate_type": kind, "threshold": options.threshold, "freeze_layers": depth, "domains": choices}
     task.identity["starting weights"] = fingerprint(model)
     result = train(accelerator, task, recipe, options.training, output_dir)
-    if kind != "mlp" and not options.learn_held_out and accelerator.is_main_process:
+    if kind != "mlp" and len(choices) > 1 and not options.learn_held_out and accelerator.is_main_process:
         print_confusion(result.dev_results)
     return result
 

@@ -126,7 +126,7 @@ def train_prompted_model(options: Options) -> TrainingResult:
     from qa_utils.runtime import make_accelerator
     from qa_utils.train.dataset import TrainingSet
     from qa_utils.train.loop import train
-    from qa_utils.train.losses import label_word_loss, question_loss, window_loss
+    from qa_utils.train.losses import LOSSES, label_word_loss
     from qa_utils.train.span_task import span_task
 
     domains = job_domains(options.data)
@@ -154,7 +154,7 @@ def train_prompted_model(options: Options) -> TrainingResult:
     windower = PromptWindower(checkpoint, pool)
     data = TrainingSet(splits, windower, options.objective.max_train_windows, by_window)
 
-    loss = question_loss if not by_window else window_loss if readout.points else label_word_loss
+    loss = label_word_loss if by_window and not readout.points else LOSSES[options.objective.loss]
     task = span_task(accelerator, checkpoint, windower, readout, depth, data, loss, options.training)
     task.identity |= prompt | {"starting read-out": fingerprint(readout)}
 

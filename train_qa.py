@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from qa_utils.cli import parse, run
+from qa_utils.data.hold_out import learned_key, not_learned
 from qa_utils.data.mrqa import IN_DOMAIN
 from qa_utils.data.splits import DataOptions, held_out_domains, job_domains, load_splits
 from qa_utils.errors import UserError
@@ -102,7 +103,7 @@ def train_span_model(options: Options) -> TrainingResult:
     from qa_utils.train.dataset import TrainingSet
     from qa_utils.train.held_out import held_out_task, with_held_out
     from qa_utils.train.loop import train
-    from qa_utils.train.losses import question_loss, window_loss
+    from qa_utils.train.losses import LOSSES
     from qa_utils.train.span_task import span_task
 
     domains = job_domains(options.data)
@@ -132,12 +133,19 @@ def train_span_model(options: Options) -> TrainingResult:
         checkpoint.settings,
         domains=domains,
         answer_lengths=None if by_window else fit_answer_lengths(data.answer_tokens),  # the reports have no prior
-        learned_held_out=options.learn_held_out,
     )
+
+    learned = checkpoint.stored.learned_contexts
+    if options.learn_held_out:
+        held_out = held_out_domains(options.data)
+        now = {learned_key(example.context) for example in data.dev if example.domain in held_out}
+        checkpoint.settings = replace(checkpoint.settings, learned_contexts=sorted(now.union(learned)))
+    else:  # if the start has learned all of dev, its fit is still better than none
+        data.dev = not_learned(data.dev, learned) or data.dev
 
     may_drop = is_expert and bool(checkpoint.stored.domains) and not by_window
     may_drop = may_drop and not (options.training.keep_last_epoch or options.learn_held_out)
-    loss = window_loss if by_window else question_loss
+    loss = LOSSES[options.objective.loss]
     task = span_task(accelerator, checkpoint, windower, SpanHead(model), depth, data, loss, options.training, may_drop)
     task.identity["freeze_embeddings"] = (keeps_embeddings and not depth) or None
     if options.learn_held_out:

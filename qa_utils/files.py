@@ -76,3 +76,15 @@ def acquire(lock: BaseFileLock, folder: Path) -> None:
             f"another job is writing to {folder}; wait for it, or stop it. "
             f"If it was killed on another machine, delete {lock.lock_file}"
         ) from None
+
+
+def release(lock: BaseFileLock, made_folders: Iterable[Path]) -> None:
+    """Give a lock back. Empty folders go with it, since they would pass for a stopped job."""
+    if not lock.is_locked:
+        return
+    with suppress(OSError):  # Windows keeps an open file
+        Path(lock.lock_file).unlink()
+    lock.release()
+    for folder in made_folders:
+        with suppress(OSError):
+            folder.rmdir()

@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from qa_utils.cli import VERSION
 from qa_utils.errors import UserError
-from qa_utils.run_dir import EXPERTS, GATE, GENERALIST, RESULTS, expert_part, is_finished_model, run_models
+from qa_utils.run_dir import (
+    EXPERTS,
+    GATE,
+    GATE_HEAD_FILE,
+    GENERALIST,
+    RESULTS,
+    SCORES,
+    SELECTOR_FILE,
+    expert_part,
+    is_finished_model,
+    run_models,
+)
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -25,11 +36,11 @@ MODEL_FILES = (
     "model.safetensors.index.json",
     "model-*.safetensors",
     "tokenizer.json",
-    "gate_head.safetensors",
+    GATE_HEAD_FILE,
     "readout.safetensors",
 )
 LABEL_TEXT_FILES = {
-    "selector.json": "your questions, and lists of words from your labelled documents",
+    SELECTOR_FILE: "your questions, and lists of words from your labelled documents",
     "demonstrations.jsonl": "your training questions and the sentences that answer them",
 }
 
@@ -53,7 +64,7 @@ def push_to_hub(run_dir: str | Path, repo_id: str, private: bool = True, include
     settings = [_read_json(folder / "config.json").get("qa_settings", {}) for folder in folders.values()]
     base_model = next((each["base_model"] for each in settings if each.get("base_model")), None)
     domains = sorted({domain for each in settings for domain in each.get("domains", [])})
-    scores = _read_json(run_dir / RESULTS / "all_results.json")
+    scores = _read_json(run_dir / RESULTS / SCORES)
     verdict = _read_json(run_dir / RESULTS / "verdict.json")
     try:
         url = api.create_repo(repo_id, private=private, exist_ok=True)

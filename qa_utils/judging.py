@@ -9,39 +9,62 @@ from typing import Any
 from accelerate import PartialState
 
 from qa_utils.cli import echo, log
+from qa_utils.data.examples import Example
 from qa_utils.errors import UserError
 from qa_utils.files import write_json
 from qa_utils.model.checkpoints import load_checkpoint
 from qa_utils.options import AnswerOptions, WindowOptions
+from qa_utils.predict.calibration import abstains, fit_null_threshold
 from qa_utils.predict.grading import Graded, grade
 from qa_utils.predict.loading import load_mixture
 from qa_utils.report.pages import write_pages
 from qa_utils.report.results import read_folder
 from qa_utils.report.tables import section
-from qa_utils.report.verdict import VERDICT_FILE, explain, judge
-from qa_utils.run_dir import GENERALIST, RESULTS, RunModels, read_record
+from qa_utils.report.verdict import explain, judge
+from qa_utils.run_dir import (
+    GENERALIST,
+    RESULTS,
+    SCORES,
+    VERDICT_FILE,
+    RunModels,
+    read_record,
+)
 from qa_utils.runtime import in_main_process, map_in_parallel
 
 
 def write_verdict(
-    adapted: Sequence[Graded], start: str, options: AnswerOptions, windows: WindowOptions, path: Path
+    adapted: Sequence[Graded], start: str, options: AnswerOptions, windows: WindowOptions, path: Path, dev_picked: bool
 ) -> None:
-    examples, verdict = [each.example for each in adapted], {}
     # A bare encoder cannot answer, so there is nothing to compare with.
-    if examples and not load_checkpoint(start, windows, train_as="span").has_new_head:
-        # The starting model at its best: it does not abstain if every question has an answer.
-        threshold = math.inf if all(example.answers for example in examples) else None
-        options = replace(options, routing=None, null_score_diff_threshold=threshold)
-        mixture = load_mixture(RunModels({GENERALIST: start}), PartialState().device, options, windows)
-        untuned = grade(examples, list(map_in_parallel(mixture.answer, examples, "starting model")))
-        verdict = judge(adapted, untuned, start)
-    in_main_process(lambda: write_json(path, verdict))
+    if adapted and not load_checkpoint(start, windows, train_as="span").has_new_head:
+        untuned = _answer_at_its_best(start, [each.example for each in adapted], options, windows)
+        verdict = judge(adapted, untuned, start) | {"dev_picked_epochs": dev_picked}
+        in_main_process(lambda: write_json(path, verdict))
 
 
-def write_summary(run_dir: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
+def _answer_at_its_best(
+    model: str, examples: list[Example], options: AnswerOptions, windows: WindowOptions
+) -> list[Graded]:
+    """Its threshold is fitted on these questions. If all have an answer, it always gives one."""
+    options = replace(options, routing=None, null_score_diff_threshold=math.inf)
+    mixture = load_mixture(RunModels({GENERALIST: model}), PartialState().device, options, windows)
+    answers = list(map_in_parallel(mixture.answer, examples, "starting model"))
+    golds, margins = [example.answers or () for example in examples], [answer.null_margin or 0.0 for answer in answers]
+    if not all(golds):
+        threshold = fit_null_threshold([answer.answer for answer in answers], margins, golds)
+        answers = [
+            replace(answer, answer="") if abstains(margin, threshold) else answer
+            for answer, margin in zip(answers, margins, strict=True)
+        ]
+    return grade(examples, answers)
+
+
+def write_summary(run_dir: Path, domains: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], Path]:
     """Print the stored verdict, and write the report. Returns the scores, the verdict and the page."""
     results = run_dir / RESULTS
-    scores, verdict = _stored(results, "all_results.json"), _stored(results, VERDICT_FILE)
+    scores, verdict = _stored(results, SCORES), _stored(results, VERDICT_FILE)
+    if not set(verdict.get("per_domain", ())) <= set(domains):  # it judged a domain that has been removed since
+        verdict = {}
     lines = list(explain(verdict)) if verdict else []
     folder, notes, tables = section(read_folder(run_dir), baseline=None)
     *_, page = write_pages([(folder, [*lines, *notes], tables)], results)

@@ -13,8 +13,11 @@ PREDICTIONS = "predictions"  # answers to anything but the run's dev questions
 IN_PROGRESS = "in_progress"  # in a model's or a run's folder: the state of an unfinished job
 READY = ".ready"  # in a run's folder: a whole new run, which answers while it is copied over the old one
 RECORD = "run.json"  # in a model's folder: all that its training depended on
+HISTORY, SCORES, VERDICT_FILE = "history.json", "all_results.json", "verdict.json"
+SELECTOR_FILE, GATE_HEAD_FILE = "selector.json", "gate_head.safetensors"
+EARLIER = "earlier"  # in RESULTS: those from before a domain was added, whose questions have been learned since
 # What a model that is being replaced may have, and its successor not.
-OPTIONAL_MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", "selector.json", "gate_head.safetensors")
+OPTIONAL_MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", SELECTOR_FILE, GATE_HEAD_FILE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def is_finished_model(folder: Path) -> bool:
 def is_whole_model(folder: Path) -> bool:
     """Whether all that a trainer writes is there, and its records can be read."""
     try:
-        for name in ("config.json", "all_results.json", "history.json", RECORD):
+        for name in ("config.json", SCORES, HISTORY, RECORD):
             json.loads((folder / name).read_bytes())
     except (OSError, ValueError):
         return False

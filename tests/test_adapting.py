@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,11 @@ import adapt
 import run_moe
 import train_qa
 from qa_utils import UserError, load
-from qa_utils.report.verdict import gain_interval
+from qa_utils.data.examples import Example
+from qa_utils.errors import TrainingStopped
+from qa_utils.metrics import score_answer
+from qa_utils.predict.grading import Graded
+from qa_utils.report.verdict import gain_interval, judge
 from qa_utils.train import loop
 
 ASKED = [record for domain in ("fruit", "ships") for record in make_records(domain, 2, "asked")]
@@ -85,7 +90,7 @@ def test_several_domains_still_share_a_trunk_after_learning_what_was_held_out(tm
     mixture = load(tmp_path / "run").mixture
     (trunk,) = {member.network.trunk for member in [*mixture.experts.values(), mixture.gate]}
     assert len(trunk.layers.encoder.transformer.layer) == 2
-    assert [expert.settings.learned_held_out for expert in mixture.experts.values()] == [True] * 3
+    assert [bool(expert.settings.learned_contexts) for expert in mixture.experts.values()] == [True] * 3
 
 
 def test_a_one_domain_run_takes_a_second_and_sends_it_no_gibberish(tmp_path, single):
@@ -94,6 +99,10 @@ def test_a_one_domain_run_takes_a_second_and_sends_it_no_gibberish(tmp_path, sin
     files = [job["train_file"], write_records(tmp_path / "ships.jsonl", make_records("ships", 60, 0))]
     added = adapt.adapt(**job | {"train_file": files}, run_dir=run)
     assert set(added.scores["per_domain"]) == {"ships"}  # the generalist has learned those of fruit
+    assert read_json(run / "results/earlier/all_results.json") == result.scores
+    assert adapt.adapt(**job | {"train_file": files}, run_dir=run) == added
+    for folder in (result.run_dir, run):
+        assert load(folder, routing="soft").ask("what colour is the plum ?", "pear . green juice").answer == "green"
     assert [expert for _, expert, _ in replies(run)] == ["generalist", "generalist", "ships", "ships"]
     unseen = write_records(tmp_path / "tools.jsonl", make_records("tools", 40, 0))
     call(run_moe, run_dir=run, predict_file=unseen, output_dir=tmp_path / "out")
@@ -117,7 +126,7 @@ def test_a_retrained_run_is_whole_at_every_moment(tmp_path, tiny_run, tiny_model
 
     def watched(operation):
         def watch(source, target, **kwargs):
-            if Path(target).is_relative_to(run) and Path(target).name in ("config.json", ".ready", "whole"):
+            if Path(target).is_relative_to(run) and Path(target).name in ("config.json", ".ready", "assembled"):
                 moments.append(shutil.copytree(run, tmp_path / f"moment-{len(moments)}"))
             operation(source, target, **kwargs)
 
@@ -162,3 +171,50 @@ def test_a_file_that_is_edited_during_the_job_does_not_change_it(tmp_path, singl
     monkeypatch.setattr(loop, "_step", loop._step)  # so that the next line is undone
     before_call(loop, "_step", 1, lambda: labels.write_text("half saved"))
     assert adapt.adapt(**job | {"train_file": labels}, run_dir=tmp_path / "run").verdict == result.verdict
+
+
+@pytest.mark.parametrize("keep_held_out", [False, True])
+def test_a_job_that_is_stopped_while_it_learns_the_held_out_questions_goes_on(
+    tmp_path, single, monkeypatch, keep_held_out
+):
+    result, job = single
+    steps = len(read_json(result.run_dir / "generalist/history.json")["losses"])
+    steps += len(read_json(result.run_dir / "gate/history.json")["losses"])
+    monkeypatch.setattr(loop, "_step", loop._step)  # so that the next line is undone
+    before_call(loop, "_step", steps + 2, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(TrainingStopped):
+        adapt.adapt(**job, run_dir=tmp_path)
+    assert (tmp_path / "in_progress/final/generalist").exists()
+    assert adapt.adapt(**job, run_dir=tmp_path, keep_held_out=keep_held_out).verdict == result.verdict
+    assert (replies(tmp_path) == replies(result.run_dir)) != keep_held_out
+
+
+def test_no_model_is_replaced_unasked(tmp_path, single, tiny_run):
+    result, job = single
+    shutil.copytree(tiny_run / "experts/fruit", tmp_path / "run/experts/fruit")
+    renamed = shutil.copy(job["train_file"], tmp_path / "fruit_v2.jsonl")
+    for changes, message in [
+        ({"run_dir": tmp_path / "run"}, "would replace .*experts/fruit"),
+        ({"train_file": renamed}, "was trained on fruit, not on fruit_v2"),
+        ({"keep_held_out": True}, "learning the held-out questions was True"),
+        ({"model_name_or_path": None, "seed": 1, "overwrite_output_dir": True}, "which model it started from"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            adapt.adapt(**job | {"run_dir": result.run_dir} | changes)
+
+
+def test_a_run_that_goes_on_from_another_is_not_judged_on_what_that_one_learned(tmp_path, single):
+    result, job = single
+    more = write_records(tmp_path / "fruit.jsonl", make_records("fruit", 100, 0))
+    job = job | {"train_file": more, "model_name_or_path": result.run_dir / "generalist", "num_train_epochs": 1}
+    adapt.adapt(**job, run_dir=tmp_path / "run")
+    first, second = (read_json(run / "results/predictions.json") for run in (result.run_dir, tmp_path / "run"))
+    assert second and not first.keys() & second.keys()
+
+
+def test_a_model_that_only_learned_to_abstain_is_not_recommended():
+    examples = [Example(str(at), "?", f"text {at}", ("red",) if at < 8 else ()) for at in range(40)]
+    silent, eager = ([Graded(e, None, *score_answer(text, e.answers)) for e in examples] for text in ("", "red"))
+    verdict = judge(silent, eager, "start")
+    assert (verdict["f1_gain"], verdict["finding"]) == (60, "mixed")
+    assert verdict["answerable"] == {"f1": 0, "start_f1": 100}

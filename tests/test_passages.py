@@ -66,7 +66,7 @@ def test_passages_are_ordered_and_lie_within_one_document(documents):
     example = Selector().select(Example.asked("plum ?", ["".join(parts) for parts in documents]))
     assert all(first[1] < second[0] for first, second in pairwise(example.passages))
     for start, end in example.passages:
-        assert any(left <= start < end <= right for left, right in example.documents)
+        assert any(left <= start <= end <= right for left, right in example.documents)
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +94,15 @@ def test_a_run_keeps_its_selector_and_exact_reads_everything(sheet_run):
         assert answer.listed[0].answer == answer.answer == cell.answers[0]
     assert sum(tokens[True]) > 3 * sum(tokens[False])
     assert list(sheet_run.verdict["per_question"]) == [QUESTION]
+
+
+def test_every_one_of_many_short_contexts_is_read():
+    contexts = [filler(random.Random(seed), 2) for seed in range(300)]
+    assert not Selector().select(Example.asked("plum ?", contexts)).passages
+
+
+def test_two_domains_with_one_question_are_both_found():
+    selector, clauses = Selector(), ["Dark steel mast is {}. ", "Rope and sail go {}. "]
+    for clause in clauses:
+        selector.learn([make_cell(seed, clause) for seed in range(4)])
+    assert all(is_read(selector.select(make_cell(100, clause))) for clause in clauses)

@@ -10,33 +10,28 @@ import extract
 import report
 from qa_utils import UserError
 from qa_utils.report.precision import find_threshold, wilson_interval
-from qa_utils.report.question_scores import QuestionScores
-
-
-def labelled(scores, right):
-    return QuestionScores([], np.array([]), 100.0 * np.column_stack([right, right]), np.array(scores))
 
 
 def calibrated(count, seed):
     rng = np.random.default_rng(seed)
     scores = rng.random(count)
-    return labelled(scores, rng.random(count) < scores)
+    return scores, rng.random(count) < scores
 
 
 def test_many_labels_promise_the_precision():
-    threshold = find_threshold(calibrated(20_000, 0), 0.9)
+    threshold = find_threshold(*calibrated(20_000, 0), 0.9)
     assert 0.8 <= threshold.score < 0.83  # uniform scores above 0.8 are 90% right
     assert "too few" not in threshold.explain()
 
 
 def test_few_labels_say_so_and_still_come_close():
-    thresholds = [find_threshold(calibrated(60, seed), 0.9) for seed in range(50)]
+    thresholds = [find_threshold(*calibrated(60, seed), 0.9) for seed in range(50)]
     assert all("too few labels" in each.explain() or "review every answer" in each.explain() for each in thresholds)
     assert min(each.score for each in thresholds) > 0.65
 
 
 def test_equal_scores_pass_together_or_not_at_all():
-    assert find_threshold(labelled([0.95] * 20, [1] * 10 + [0] * 10), 0.9).accepted == 0
+    assert find_threshold(np.full(20, 0.95), np.arange(20) < 10, 0.9).accepted == 0
 
 
 def test_wilsons_interval():
@@ -50,7 +45,7 @@ def test_the_sheet_and_the_report_use_the_runs_dev_scores(tmp_path, tiny_run, ca
     job = {"documents": tmp_path, "questions": tmp_path / "questions.txt", "output_file": tmp_path / "a.csv"}
     extract.extract(**job, run_dir=tiny_run, precision=0.8)
     least = min(row["score"] for row in read_jsonl(tiny_run / "results/scores.jsonl"))
-    advice = f"accept scores of {least:.3f} or more"
+    advice = f"accept scores of {int(1000 * least) / 1000:.3f} or more"
     assert advice in capsys.readouterr().out
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         first_rows = {row["document"]: row for row in reversed(list(csv.DictReader(file)))}.values()

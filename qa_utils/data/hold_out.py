@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 import numpy as np
 
 from qa_utils.cli import log
 from qa_utils.data.examples import COPY_MARK, Example
-from qa_utils.data.text import plain_form
+from qa_utils.data.text import context_key, plain_form
 from qa_utils.errors import UserError
 from qa_utils.files import digest
 
@@ -103,3 +104,14 @@ def _near_duplicates(trigrams: dict[str, np.ndarray]) -> Iterator[tuple[str, str
             changed = np.setdiff1d(own, trigrams[other], assume_unique=True)
             if len(changed) <= allowed and MIN_LENGTH_RATIO * len(trigrams[other]) <= len(own):
                 yield key, other
+
+
+def learned_key(context: str) -> str:
+    """How a model's settings name a held-out context that it has learned."""
+    return context_key(context)[:12]
+
+
+def not_learned(examples: Iterable[Example], learned_contexts: Iterable[str]) -> list[Example]:
+    """The questions that can still score a model."""
+    learned, key = set(learned_contexts), cache(learned_key)
+    return [example for example in examples if not learned or key(example.context) not in learned]

@@ -34,8 +34,8 @@ def terms(text: str) -> set[str]:
 class SentenceIndex:
     """A context's sentences, and the terms in each."""
 
-    def __init__(self, context: str, regions: Sequence[Span]) -> None:
-        spans = [piece for region in regions for piece in _sentence_pieces(context, *region)]
+    def __init__(self, context: str) -> None:
+        spans = list(_sentence_pieces(context))
         self.starts, self.ends = np.array(spans, int).reshape(-1, 2).T
         self.holders = defaultdict(list)
         for number, (start, end) in enumerate(spans):
@@ -52,24 +52,24 @@ class SentenceIndex:
                 scores[holders] += weight * math.log(1 + len(scores) / len(holders))
         return scores / self.length_norms
 
-    def passage(self, span: Span, region: Span) -> Span:
+    def passage(self, span: Span) -> Span:
         """Whole sentences around a span. More follow than precede it, because a clause often goes on."""
         spare = max(0, PASSAGE - (span[1] - span[0]))
-        first = np.searchsorted(self.starts, max(region[0], span[0] - spare // 3))
+        first = np.searchsorted(self.starts, span[0] - spare // 3)
         start = min([span[0], *self.starts[first : first + 1].tolist()])
-        last = np.searchsorted(self.ends, min(region[1], start + PASSAGE), side="right") - 1
+        last = np.searchsorted(self.ends, start + PASSAGE, side="right") - 1
         return start, max([span[1], *self.ends[last : last + 1].tolist()])
 
 
-def _sentence_pieces(context: str, start: int, end: int) -> Iterable[Span]:
+def _sentence_pieces(context: str) -> Iterable[Span]:
     piece = re.compile(rf"\S.{{0,{LONGEST_SENTENCE}}}(?<=\S)(?!\S)|\S{{1,{LONGEST_SENTENCE}}}", re.DOTALL)
-    for first, stop in sentence_spans(context[start:end]):
-        yield from (match.span() for match in piece.finditer(context, start + first, start + stop))
+    for first, stop in sentence_spans(context):
+        yield from (match.span() for match in piece.finditer(context, first, stop))
 
 
 @lru_cache(maxsize=2)  # all questions about a document come together
-def _index(context: str, regions: tuple[Span, ...]) -> SentenceIndex:
-    return SentenceIndex(context, regions)
+def _index(context: str) -> SentenceIndex:
+    return SentenceIndex(context)
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,16 @@ def _answer_terms(cell: Example) -> set[str]:
 class Selector:
     profiles: dict[str, Profile] = field(default_factory=dict)  # by the canonical text of a question
 
+    def add(self, profiles: dict[str, Profile]) -> None:
+        """Where two domains have the same question, it is searched for in the ways of both."""
+        for question, new in profiles.items():
+            old = self.profiles.get(question, new)
+            self.profiles[question] = Profile(
+                terms=dict(Counter(old.terms) | Counter(new.terms)),
+                opening_share=max(old.opening_share, new.opening_share),
+                answer_characters=max(old.answer_characters, new.answer_characters),
+            )
+
     def select(self, example: Example) -> Example:
         """The example with its `passages` set, unless all of it is to be read."""
         return _with_passages(example, self.profiles.get(canonical(example.question)))
@@ -116,7 +126,7 @@ class Selector:
                 by_question[canonical(example.question)].append(example)
         for question, cells in by_question.items():
             if profile := teach(cells):
-                self.profiles[question] = profile
+                self.add({question: profile})
 
         def for_training(cell: Example) -> Example:
             # A cell must not teach its own search, or training would see easier passages than answering does.
@@ -127,57 +137,63 @@ class Selector:
 
 
 def _with_passages(example: Example, profile: Profile | None, needed: Sequence[Span] = ()) -> Example:
-    if profile:
-        budget = (TAUGHT_PASSAGES - (profile.opening_share > 0.9)) * PASSAGE
-    else:
-        budget = int(np.clip(UNTAUGHT_SHARE * len(example.context), FEWEST_UNTAUGHT * PASSAGE, MOST_UNTAUGHT * PASSAGE))
-    if example.passages or len(example.context) <= budget + PASSAGE:
+    """Each document is searched on its own, so that their order and number change nothing."""
+    if example.passages:
         return example
-    regions = example.regions
-    index = _index(example.context, regions)
+    passages = tuple(
+        (first + start, first + end)
+        for first, stop in example.documents
+        for start, end in _search(example.context[first:stop], example, profile, needed)
+    )
+    return example if passages == example.documents else replace(example, passages=passages)
+
+
+def _search(text: str, example: Example, profile: Profile | None, needed: Sequence[Span]) -> list[Span]:
+    if profile is None:
+        budget = int(np.clip(UNTAUGHT_SHARE * len(text), FEWEST_UNTAUGHT * PASSAGE, MOST_UNTAUGHT * PASSAGE))
+    elif profile.opening_share > 0.9:
+        budget = (TAUGHT_PASSAGES - 1) * PASSAGE
+    else:
+        budget = TAUGHT_PASSAGES * PASSAGE
+    if len(text) <= budget + PASSAGE or not len((index := _index(text)).starts):
+        return [(0, len(text))]
     chosen: list[Span] = []
 
-    def read(span: Span) -> None:
-        region = max(region for region in regions if region[0] <= span[0])
-        chosen[:] = _merged([*chosen, index.passage((span[0], min(span[1], region[1])), region)], example)
+    def read(start: int, end: int) -> None:
+        chosen[:] = _merged([*chosen, index.passage((max(0, start), min(end, len(text))))], text)
 
-    def is_read(span: Span) -> bool:
-        return any(start <= span[0] and span[1] <= end for start, end in chosen)
+    def is_read(start: int, end: int) -> bool:
+        return any(first <= start and end <= stop for first, stop in chosen)
 
-    if not len(index.starts):
-        return example
-    if len(regions) == 1 and (profile is None or profile.opening_share > 0.3):
-        # Outside sheets, the gate must find the first window that it was trained on.
-        read((0, int(index.ends[0] if example.is_cell else index.ends[np.searchsorted(index.ends[:-1], OPENING)])))
+    if not example.is_cell:  # the gate must find the first window that it was trained on
+        read(0, int(index.ends[np.searchsorted(index.ends[:-1], OPENING)]))
+    elif profile is None or profile.opening_share > 0.3:
+        read(0, int(index.ends[0]))
     for span in needed:
-        if not is_read(span):
-            read(span)
+        if not is_read(*span):
+            read(*span)
 
     weights = Counter(dict.fromkeys(terms(example.question), 0.5 if profile else 1.0))
     weights.update(profile.terms if profile else {})
     scores = index.scores({term: weight / len(term.split()) for term, weight in sorted(weights.items())})
-    reach = profile.answer_characters if profile and profile.answer_characters > PASSAGE else 0
+    # An answer that is longer than a passage may run on from the best sentence in either direction.
+    margin = profile.answer_characters if profile and profile.answer_characters > PASSAGE else 0
     for sentence in np.argsort(-scores, kind="stable").tolist():
         if sum(end - start for start, end in chosen) > budget - PASSAGE / 2:
             break
-        start, end = int(index.starts[sentence]), int(index.ends[sentence])
-        if not is_read((start, end)):
-            read((start, end))
-            if reach:  # an answer this long may run on, in either direction, past one passage
-                read((max(0, start - reach), end + reach))
-                reach = 0
-    return replace(example, passages=tuple(chosen))
+        start, end = int(index.starts[sentence]) - margin, int(index.ends[sentence]) + margin
+        if not is_read(start, end):
+            read(start, end)
+        margin = 0
+    return chosen
 
 
-def _merged(spans: list[Span], example: Example) -> list[Span]:
-    """Join passages that overlap, or that only spaces keep apart within one document."""
+def _merged(spans: list[Span], text: str) -> list[Span]:
+    """Join passages that overlap, or that only spaces keep apart."""
     merged: list[Span] = []
     for start, end in sorted(spans):
-        if merged:
-            last_start, last_end = merged[-1]
-            is_new_document = any(last_start < at <= start for at in example.breaks)
-            if not is_new_document and not example.context[last_end:start].strip():
-                merged[-1] = last_start, max(last_end, end)
-                continue
-        merged.append((start, end))
+        if merged and not text[merged[-1][1] : start].strip():
+            merged[-1] = merged[-1][0], max(merged[-1][1], end)
+        else:
+            merged.append((start, end))
     return merged

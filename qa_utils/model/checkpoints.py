@@ -17,10 +17,12 @@ from qa_utils.data.windows import Windower
 from qa_utils.errors import UserError
 from qa_utils.files import write_json
 from qa_utils.options import WindowOptions
-from qa_utils.run_dir import is_finished_model
+from qa_utils.run_dir import (
+    SELECTOR_FILE,
+    is_finished_model,
+)
 
 FORMAT_VERSION = 3  # 1 lacks answer_lengths and a gate's check of length; 2 lacks the settings after `prompt`
-SELECTOR_FILE = "selector.json"
 LEAST_ANSWER_LIMIT = 64  # tokens: a hundred short training answers do not prove that no answer is longer
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",
@@ -49,7 +51,7 @@ class Settings:
     prompt: dict[str, Any] | None = None
     answer_overlap: int = 64  # of windows in prediction, where it is under doc_stride, unless --exact
     has_selector: bool = False  # trained on a sheet: the folder holds SELECTOR_FILE, and the model can list answers
-    learned_held_out: bool = False  # it has seen the questions that were held out of its training files
+    learned_contexts: list[str] = field(default_factory=list)  # hashes of held-out contexts that it has since learned
     base_model: str | None = None  # the Hub model that it descends from
 
 
@@ -115,6 +117,7 @@ def load_checkpoint(
                 kind=train_as,
                 max_seq_length=stored.max_seq_length,
                 doc_stride=stored.doc_stride,
+                learned_contexts=stored.learned_contexts,
                 base_model=stored.base_model or (None if folder.is_dir() else name),
             )
         model, loading_info = getattr(transformers, MODEL_CLASSES[settings.kind]).from_pretrained(

@@ -17,9 +17,9 @@ from qa_utils.model.batches import Batch, batches
 from qa_utils.model.checkpoints import Checkpoint, Settings
 from qa_utils.model.encoder import Network
 from qa_utils.model.novelty import NoveltyDetector
+from qa_utils.run_dir import GATE_HEAD_FILE
 
-HEAD_FILE = "gate_head.safetensors"
-DETECTOR_PREFIX = "extent"  # of a novelty detector's tensors in that file; stored gates depend on it
+DETECTOR_PREFIX = "extent"  # of a novelty detector's tensors in the head's file; stored gates depend on it
 MLP_WIDTH = 64
 MOST_DOCUMENTS = 8  # that the gate reads for one question
 SAMPLED_FOR_SCALE = 4096
@@ -62,19 +62,19 @@ class GateHead(nn.Module):
         tensors = self.state_dict()
         for domain, detector in self.detectors.items():
             tensors |= {f"{DETECTOR_PREFIX}.{domain}.{name}": value for name, value in detector.tensors.items()}
-        save_file({name: value.contiguous() for name, value in tensors.items()}, folder / HEAD_FILE)
+        save_file({name: value.contiguous() for name, value in tensors.items()}, folder / GATE_HEAD_FILE)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "GateHead":
         try:
-            weights = load_file(cached_file(checkpoint.name, HEAD_FILE))
+            weights = load_file(cached_file(checkpoint.name, GATE_HEAD_FILE))
             head = cls(checkpoint.stored.kind, len(weights["mean"]), len(checkpoint.stored.domains))
             for key in [key for key in weights if key.startswith(DETECTOR_PREFIX)]:
                 _, domain, name = key.split(".")
                 head.detectors.setdefault(int(domain), NoveltyDetector({})).tensors[name] = weights.pop(key)
             head.load_state_dict(weights)
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
-            raise UserError(f"the gate {checkpoint.name} is broken: cannot load {HEAD_FILE}: {error}") from error
+            raise UserError(f"the gate {checkpoint.name} is broken: cannot load {GATE_HEAD_FILE}: {error}") from error
         return head
 
 

@@ -78,12 +78,12 @@ def decode(
     # Only experts that can abstain have a say in it, and only if they carry half of the weight.
     forced = options.null_score_diff_threshold
     thresholds = [forced if each.null_threshold is None else each.null_threshold for each in settings]
-    voters = mix * [threshold is not None for threshold in thresholds]
-    can_abstain, margin_over_threshold, is_abstaining = voters.sum() >= 0.5, 0.0, False
+    abstaining_mix = mix * [threshold is not None for threshold in thresholds]
+    can_abstain, margin_over_threshold, is_abstaining = abstaining_mix.sum() >= 0.5, 0.0, False
     if can_abstain:
         if None in thresholds:
-            _, margin = blend(voters)
-        threshold = float(np.average([each or 0 for each in thresholds], weights=voters))
+            _, margin = blend(abstaining_mix)
+        threshold = float(np.average([each or 0 for each in thresholds], weights=abstaining_mix))
         margin_over_threshold = float(np.clip(margin - threshold, -1e4, 1e4))  # a threshold may be infinite
         is_abstaining = abstains(margin, threshold if forced is None else forced)
 

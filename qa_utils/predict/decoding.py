@@ -15,7 +15,7 @@ from qa_utils.metrics import answer_words
 
 LEAST_LENGTH_SPREAD = 0.3  # in log tokens: answers of one length must not rule out all others
 MOST_LENGTH_PENALTY = 10.0  # in log-likelihood: nor may any length be all but forbidden
-RIVALS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
+TOP_SPANS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
 BLOCK_ENTRIES = 1 << 18  # spans that are scored at once
 LIST_CANDIDATES = 500  # the best spans, from which a list is made
 
@@ -56,14 +56,14 @@ class SpanScores:
         self.block_rows = max(1, BLOCK_ENTRIES // len(self.prior))
 
         self.best_logit = self.log_total = -math.inf  # the first without the prior
-        self.leaders: dict[int, list[Candidate]] = {}  # the best of each block, by its first row
+        self.block_bests: dict[int, list[Candidate]] = {}  # the best of each block, by its first row
         for first in range(0, len(tokens), self.block_rows):
             block = self._block(first)
             if (best := float(block.max())) > -math.inf:
                 self.best_logit = max(self.best_logit, best)
                 block += self.prior
-                self.leaders[first] = leaders = self._best_in(block, first, 2 * RIVALS)
-                block_total = leaders[0].score + math.log(np.exp(block - leaders[0].score).sum())
+                self.block_bests[first] = bests = self._best_in(block, first, 2 * TOP_SPANS)
+                block_total = bests[0].score + math.log(np.exp(block - bests[0].score).sum())
                 self.log_total = float(np.logaddexp(self.log_total, block_total))
 
     def _block(self, first: int) -> np.ndarray:
@@ -95,7 +95,7 @@ class SpanScores:
         return list(map(Candidate, flat[top].tolist(), starts.tolist(), ends.tolist()))
 
     def _ranked_in(self, first: int) -> Iterator[Candidate]:
-        best, count, done = self.leaders[first], 2 * RIVALS, 0
+        best, count, done = self.block_bests[first], 2 * TOP_SPANS, 0
         while True:
             yield from best[done:]
             if len(best) < count:
@@ -105,7 +105,7 @@ class SpanScores:
 
     def ranked(self) -> Iterator[Candidate]:
         """Best first."""
-        return heapq.merge(*map(self._ranked_in, self.leaders), key=lambda candidate: -candidate.score)
+        return heapq.merge(*map(self._ranked_in, self.block_bests), key=lambda candidate: -candidate.score)
 
     def span(self, candidate: Candidate) -> Span:
         """With its softmax probability among all allowed spans."""
@@ -164,7 +164,7 @@ def best_spans(scores: SpanScores, count: int) -> list[Span]:
 def probability_of(answers: Sequence[Span], scores: SpanScores) -> float:
     """The probability of all the likely spans that would be scored as one of these answers."""
     wanted, total = [answer_words(span.answer) for span in answers], 0.0
-    for candidate in islice(scores.ranked(), RIVALS * len(answers)):
+    for candidate in islice(scores.ranked(), TOP_SPANS * len(answers)):
         span = scores.span(candidate)
         if span.score < 1e-3 * answers[0].score:
             break

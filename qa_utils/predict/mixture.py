@@ -18,7 +18,7 @@ from qa_utils.model.encoder import Network
 from qa_utils.model.gate import Gate, GatePrediction
 from qa_utils.options import AnswerOptions
 from qa_utils.predict.answers import Answer, decode
-from qa_utils.predict.routing import BLENDS, Router
+from qa_utils.predict.routing import Router
 from qa_utils.run_dir import GENERALIST
 
 PROBE_CONTEXT = "The bakery on Mill Lane opens at seven. Its ovens were replaced in 2015, and it sells rye bread."
@@ -55,17 +55,16 @@ class Mixture:
     def __post_init__(self) -> None:
         settings = {name: expert.settings for name, expert in self.experts.items()}
         self.router = Router(settings, self.gate.settings if self.gate else None, self.options)
-        if self.router.rule in BLENDS:
-            self._check_blend()
+        if blended := self.router.blended():
+            self._check_blend(blended)
         # Passages and windows are chosen before the route, so that the gate and the experts read the same ones.
-        self.selector = Selector(
-            {key: value for each in self.experts.values() for key, value in each.selector.profiles.items()}
-        )
+        self.selector = Selector()
+        for expert in self.experts.values():
+            self.selector.add(expert.selector.profiles)
         self.overlap = None if self.options.exact else max(each.answer_overlap for each in settings.values())
 
-    def _check_blend(self) -> None:
-        blended = [item for item in self.experts.items() if self.router.rule != "soft" or item[0] != GENERALIST]
-        (first_name, first), *others = blended
+    def _check_blend(self, names: list[str]) -> None:
+        (first_name, first), *others = ((name, self.experts[name]) for name in names)
         for name, expert in others:
             pair = f"cannot blend {first_name} with {name}"
             if expert.windower.tokenizer_key != first.windower.tokenizer_key:

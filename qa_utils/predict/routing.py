@@ -10,7 +10,7 @@ BLENDS = ("soft", "uniform", "mlp")
 
 
 class Router:
-    """A new rule needs its name in `options.Routing`, and a branch in `weights`."""
+    """A new rule needs its name in `options.Routing`, and a branch in `weights` and, if it averages, in `blended`."""
 
     def __init__(self, experts: dict[str, Settings], gate: Settings | None, options: AnswerOptions) -> None:
         self.experts, self.gate = experts, gate
@@ -25,15 +25,23 @@ class Router:
         if self.rule == "uniform":
             return dict.fromkeys(self.experts, 1 / len(self.experts))
         if self.rule in BLENDS:
-            return prediction.probabilities
+            return {self.expert_for(domain): weight for domain, weight in prediction.probabilities.items()}
         domain = prediction.likeliest
-        if domain not in self.experts:  # the generalist was trained on this domain alone
-            return {GENERALIST: 1.0}
         if self.rule == "top1":
-            return {domain: 1.0}
+            return {self.expert_for(domain): 1.0}
         is_unsure = prediction.probabilities[domain] < (self.threshold or 0) and not self._was_added(domain)
         is_unknown = self.rule == "guarded" and not prediction.is_familiar
-        return {GENERALIST if is_unsure or is_unknown else domain: 1.0}
+        return {GENERALIST if is_unsure or is_unknown else self.expert_for(domain): 1.0}
+
+    def expert_for(self, domain: str) -> str:
+        """A generalist that was trained on one domain alone serves as its expert."""
+        return domain if domain in self.experts else GENERALIST
+
+    def blended(self) -> list[str]:
+        """The models whose logits this rule may average."""
+        if self.rule == "soft" and self.gate:
+            return [self.expert_for(domain) for domain in self.gate.domains]
+        return list(self.experts) if self.rule in BLENDS else []
 
     def _was_added(self, domain: str) -> bool:
         """A generalist knows neither the answer lengths nor the unanswerable questions of a domain added after it."""

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from qa_utils.errors import UserError
-from qa_utils.report.question_scores import QuestionScores
 from qa_utils.report.results import read_question_scores
 from qa_utils.run_dir import RESULTS
 
@@ -24,13 +23,14 @@ class Threshold:
     right: int  # of the accepted, those that are exact
 
     def explain(self) -> str:
-        wanted = f"{self.precision:.0%}"
+        wanted = f"{100 * self.precision:g}%"
         if not self.accepted:
             return f"No score is {wanted} right on the {self.questions:,} labelled questions, so review every answer."
         low, high = wilson_interval(self.right, self.accepted)
         fewest, most = wilson_interval(self.accepted, self.questions)
+        shown = math.floor(1000 * self.score) / 1000  # rounded up, it would leave out the last answer
         text = (
-            f"For {wanted} precision, accept scores of {self.score:.3f} or more. Of {self.questions:,} labelled "
+            f"For {wanted} precision, accept scores of {shown:.3f} or more. Of {self.questions:,} labelled "
             f"questions, {self.accepted / self.questions:.0%} pass (95% interval: {fewest:.0%} to {most:.0%}), and "
             f"{self.right / self.accepted:.0%} of those are right ({low:.0%} to {high:.0%})."
         )
@@ -41,17 +41,17 @@ class Threshold:
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     centre = (successes + Z**2 / 2) / (trials + Z**2)
-    reach = Z * math.sqrt(successes * (trials - successes) / trials + Z**2 / 4) / (trials + Z**2)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
+    margin = Z * math.sqrt(successes * (trials - successes) / trials + Z**2 / 4) / (trials + Z**2)
+    return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
-def find_threshold(labelled: QuestionScores, precision: float) -> Threshold:
+def find_threshold(scores: np.ndarray, is_right: np.ndarray, precision: float) -> Threshold:
     """The lowest score at which the labels prove the precision.
 
     Where they are too few for that, it is the lowest at which both they and the scores themselves expect it.
     """
-    order = np.argsort(-labelled.scores, kind="stable")
-    scores, right = labelled.scores[order], np.cumsum(labelled.values[order, 0] == 100).tolist()
+    order = np.argsort(-scores, kind="stable")
+    scores, right = scores[order], np.cumsum(is_right[order]).tolist()
     mean_scores = np.cumsum(scores) / np.arange(1, len(scores) + 1)
     is_cut = np.append(scores[1:] < scores[:-1], True)  # a threshold cannot part equal scores
     counts = [count for count in range(FEWEST_ACCEPTED, len(scores) + 1) if is_cut[count - 1]]
@@ -68,9 +68,15 @@ def find_threshold(labelled: QuestionScores, precision: float) -> Threshold:
 
 
 def run_threshold(run_dir: Path | None, precision: float) -> Threshold:
-    """From the dev questions that judged a run."""
-    path = run_dir / RESULTS / "scores.jsonl" if run_dir else None
-    labelled = read_question_scores(path) if path and path.is_file() else None
-    if labelled is None:
+    """From the dev questions that judged a run, now or before a domain was added."""
+    paths = sorted(run_dir.glob(f"{RESULTS}/**/scores.jsonl"), key=lambda path: len(path.parts)) if run_dir else []
+    parts = [scores for scores in map(read_question_scores, paths) if scores]
+    if not parts:
         raise UserError("--precision needs labelled answers to go by: give a --run_dir that adapt.py wrote")
-    return find_threshold(labelled, precision)
+    seen: set[str] = set()
+    latest = []
+    for scores in parts:
+        latest += [own for domain, own in scores.by_domain().items() if domain not in seen]
+        seen.update(scores.by_domain())
+    is_right = np.concatenate([own.values[:, 0] == 100 for own in latest])
+    return find_threshold(np.concatenate([own.scores for own in latest]), is_right, precision)

@@ -16,7 +16,14 @@ from qa_utils.errors import UserError
 from qa_utils.files import digest
 from qa_utils.metrics import answer_words
 from qa_utils.report.question_scores import QuestionScores
-from qa_utils.run_dir import GENERALIST, IN_PROGRESS, READY
+from qa_utils.run_dir import (
+    GENERALIST,
+    HISTORY,
+    IN_PROGRESS,
+    READY,
+    RECORD,
+    SCORES,
+)
 
 BINS = 20
 CURVE_POINTS = 100
@@ -167,8 +174,8 @@ def for_each_line(path: Path, use: Callable[[Record], None]) -> None:
 
 def read_result(folder: Path) -> Result:
     result = Result()
-    if (folder / "all_results.json").exists():
-        with opened_json(folder / "all_results.json") as scores:
+    if (folder / SCORES).exists():
+        with opened_json(folder / SCORES) as scores:
             result.overall = Score.of(scores)
             result.per_domain = {domain: Score.of(each) for domain, each in scores["per_domain"].items()}
             if "gate" in scores:
@@ -200,15 +207,15 @@ def read_question_scores(path: Path) -> QuestionScores | None:
 
 
 def read_training(folder: Path) -> Training:
-    with opened_json(folder / "history.json") as history:
+    with opened_json(folder / HISTORY) as history:
         steps = len(history["losses"])
         edges = sorted({steps * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})
         losses = [(end, fmean(history["losses"][start:end])) for start, end in pairwise(edges)]
         key, metric = ("f1", "F1") if "f1" in history["epochs"][-1] else ("accuracy", "accuracy")
         scores = [(int(epoch["epoch"]), float(epoch[key])) for epoch in history["epochs"] if key in epoch]
-    with opened_json(folder / "all_results.json") as best:
+    with opened_json(folder / SCORES) as best:
         kept_epoch = int(best["epoch"])
-    with opened_json(folder / "run.json") as settings:
+    with opened_json(folder / RECORD) as settings:
         return Training(losses, metric, scores, kept_epoch, float(settings["learning_rate"]), int(settings["batch"]))
 
 
@@ -225,7 +232,7 @@ def read_folder(root: Path) -> Folder:
         return {path.relative_to(root).as_posix() if path != root else root.resolve().name: path for path in folders}
 
     results = {name: read_result(path) for name, path in folders_with("answers.jsonl").items()}
-    finished = folders_with("history.json")
+    finished = folders_with(HISTORY)
     if not results and not finished:
         raise UserError(f"{root} holds neither answers of run_moe.py (answers.jsonl) nor a finished training run")
     seconds = {}

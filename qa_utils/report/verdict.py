@@ -12,7 +12,6 @@ from qa_utils.data.splits import context_keys
 if TYPE_CHECKING:
     from qa_utils.predict.grading import Graded
 
-VERDICT_FILE = "verdict.json"
 Pairs = list[tuple["Graded", "Graded"]]  # adapted and starting model
 Record = dict[str, Any]
 
@@ -44,7 +43,15 @@ def _compare(pairs: Pairs) -> Record:
     finding = "unclear"
     if interval and (interval[0] > 0 or interval[1] < 0):
         finding = "better" if interval[0] > 0 else "worse"
+    apart, is_answerable = {}, np.array([bool(ours.example.answers) for ours, _ in pairs])
+    if is_answerable.any() and not is_answerable.all():
+        for name, chosen in (("answerable", is_answerable), ("unanswerable", ~is_answerable)):
+            apart[name] = {"f1": float(after[chosen].mean()), "start_f1": float(before[chosen].mean())}
+    # Where most questions have no answer, a model can gain F1 just by giving none.
+    if finding == "better" and is_answerable.any() and (after - before)[is_answerable].sum() < 0:
+        finding = "mixed"
     return {
+        **apart,
         "questions": len(pairs),
         "contexts": len(set(contexts)),
         "f1": float(after.mean()),
@@ -64,8 +71,8 @@ def gain_interval(gains: np.ndarray, contexts: Sequence[str]) -> list[float] | N
     # One imaginary question that changed by 100 points: a few equal gains do not show that all would be equal.
     spread = np.square(np.bincount(groups, gains - gains.mean())).sum() + 100**2
     quantile = 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.6 / freedom**4
-    reach = quantile * math.sqrt(spread * (freedom + 1) / freedom) / len(gains)
-    return [max(-100.0, float(gains.mean() - reach)), min(100.0, float(gains.mean() + reach))]
+    margin = quantile * math.sqrt(spread * (freedom + 1) / freedom) / len(gains)
+    return [max(-100.0, float(gains.mean() - margin)), min(100.0, float(gains.mean() + margin))]
 
 
 def explain(verdict: Record) -> Iterator[str]:
@@ -75,7 +82,16 @@ def explain(verdict: Record) -> Iterator[str]:
         f"{verdict['f1']:.1f} F1 out of 100. The starting model, {verdict['start']}, scored {verdict['start_f1']:.1f}."
     )
     yield f"That is a change of {_change(verdict)}."
+    if "answerable" in verdict:
+        some, none = verdict["answerable"], verdict["unanswerable"]
+        yield (
+            f"Where there is an answer, F1 went from {some['start_f1']:.0f} to {some['f1']:.0f}; "
+            f"where there is none, from {none['start_f1']:.0f} to {none['f1']:.0f}."
+        )
+    if verdict["dev_picked_epochs"]:
+        yield "These questions also picked the epochs, so new ones will do a little worse."
     yield {
+        "mixed": "It gained only by answering less often, and finds fewer answers. Label more texts that have one.",
         "better": "Adapting helped, by more than chance explains. Use this run.",
         "worse": "Adapting did harm, by more than chance explains. Check your labels, and use the starting model.",
         "unclear": "These questions cannot tell whether adapting helped. More labels, on other texts, would show more.",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qa_utils.data.examples import Example
 from qa_utils.data.splits import DataOptions, held_out_domains, load_splits
-from qa_utils.run_dir import read_record
+from qa_utils.run_dir import SCORES, read_record
 from qa_utils.train.dataset import TrainingSet
 from qa_utils.train.loop import Task
 
@@ -18,9 +18,7 @@ def with_held_out(data: DataOptions) -> Iterator[tuple[list[Example], list[Examp
     """Each domain's splits, with the held-out questions at the end of its training questions."""
     domains = held_out_domains(data)
     for train, dev in load_splits(data):
-        if dev[0].domain in domains:  # a label that could not be placed in its context can be scored, but not learned
-            train = train + [example for example in dev if example.spans or not example.answers]
-        yield train, dev
+        yield (train + dev if dev[0].domain in domains else train), dev
 
 
 def held_out_task(task: Task, data: TrainingSet, first_stage: Path, seed: int) -> Task:
@@ -28,7 +26,7 @@ def held_out_task(task: Task, data: TrainingSet, first_stage: Path, seed: int) -
     held_out, others = np.flatnonzero(data.is_in_dev), np.flatnonzero(~data.is_in_dev)
     items = np.concatenate([held_out, np.random.default_rng(seed).permutation(others)[: len(held_out)]])
     # No unseen question is left to fit on, so the threshold and the calibration stay as they were.
-    results = read_record(first_stage, "all_results.json")
+    results = read_record(first_stage, SCORES)
     fitted = {name: results[name] for name in ("null_threshold", "calibration", task.metric) if name in results}
 
     def losses(model: nn.Module, indices: Sequence[int]) -> Tensor:

@@ -93,7 +93,7 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
     def save() -> None:
         nonlocal saved_step, saved_at
         if saved_step < progress.step:
-            _whole_weights(accelerator, module)  # which refuses broken ones
+            _whole_weights(accelerator, module)  # raises if they are not finite, before a good checkpoint is replaced
             folder.save(progress, best)
             saved_step, saved_at = progress.step, time.monotonic()
 

@@ -101,6 +101,7 @@ def label_word_loss(likelihoods: Tensor, batch: Batch, items: Items, can_abstain
     return -likelihoods.gather(0, batch.tensor(batch.starts)[:, None] + window_targets(batch)).sum(1)
 
 
+LOSSES: dict[str, Loss] = {"question": question_loss, "window": window_loss}  # by the value of --loss
 # As run.json stores them. A finished run is recognised by these names, so they must never change.
 LOSS_NAMES: dict[Loss, str] = {
     question_loss: "question_loss",

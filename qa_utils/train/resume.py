@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -19,13 +18,21 @@ from torch import Tensor
 
 from qa_utils.cli import log
 from qa_utils.errors import UserError
-from qa_utils.files import acquire, write_json
-from qa_utils.run_dir import IN_PROGRESS, OPTIONAL_MODEL_FILES, RECORD, is_finished_model, is_whole_model
+from qa_utils.files import acquire, release, write_json
+from qa_utils.run_dir import (
+    HISTORY,
+    IN_PROGRESS,
+    OPTIONAL_MODEL_FILES,
+    RECORD,
+    SCORES,
+    is_finished_model,
+    is_whole_model,
+)
 from qa_utils.runtime import in_main_process
 
 Weights = dict[str, Tensor]
 RECORD_VERSION = 1
-ALWAYS_WRITTEN = ("model.safetensors", "tokenizer.json", "all_results.json", "history.json", RECORD)
+ALWAYS_WRITTEN = ("model.safetensors", "tokenizer.json", SCORES, HISTORY, RECORD)
 OVERWRITE_HINT = "Choose another folder, or replace it with --overwrite_output_dir"
 RESUME_HINT = "The same command resumes from the last checkpoint"
 
@@ -63,13 +70,7 @@ class TrainerOutput:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.lock.is_locked:
-            with suppress(OSError):  # Windows keeps an open file
-                Path(self.lock.lock_file).unlink()
-            self.lock.release()
-            with suppress(OSError):  # unless they hold something: an empty folder would pass for a stopped run
-                self.partial.rmdir()
-                self.output_dir.rmdir()
+        release(self.lock, [self.partial, self.output_dir])
 
     def _open(self) -> tuple[bool, Path | None]:
         """Whether the run is finished, and else the checkpoint to resume from."""
@@ -115,7 +116,7 @@ class TrainerOutput:
         return not changes
 
     def read_results(self) -> dict[str, Any]:
-        return in_main_process(lambda: json.loads((self.output_dir / "all_results.json").read_bytes()))
+        return in_main_process(lambda: json.loads((self.output_dir / SCORES).read_bytes()))
 
     def load(self) -> tuple[Progress, Weights]:
         """Restore the prepared model and optimizer, if there is a checkpoint. The weights are the best epoch's."""
@@ -151,9 +152,9 @@ class TrainerOutput:
         def write() -> None:
             self._clear_staging()
             write_model(self.staged)
-            write_json(self.staged / "all_results.json", progress.best)
+            write_json(self.staged / SCORES, progress.best)
             launch = {"processes": self.accelerator.num_processes, **self.engine}
-            write_json(self.staged / "history.json", {**launch, "epochs": progress.epochs, "losses": progress.losses})
+            write_json(self.staged / HISTORY, {**launch, "epochs": progress.epochs, "losses": progress.losses})
             write_json(self.staged / RECORD, self.identity)
             for file in self.staged.glob("*.safetensors"):  # written for their owner alone, whatever the umask
                 shutil.copymode(self.staged / RECORD, file)

@@ -15,8 +15,16 @@ from qa_utils.errors import UserError
 from qa_utils.files import digest
 from qa_utils.model.checkpoints import load_checkpoint
 from qa_utils.model.trunk import fingerprint
-from qa_utils.options import LossOptions, ModelOptions, Recipe, TrainingOptions, WindowOptions
+from qa_utils.options import (
+    DEFAULT_MODEL,
+    SQUAD_DISTILBERT,
+    LossOptions,
+    ModelOptions,
+    TrainingOptions,
+    WindowOptions,
+)
 from qa_utils.run_dir import (
+    BASE,
     GATE,
     GENERALIST,
     expert_folders,
@@ -28,9 +36,10 @@ from qa_utils.run_dir import (
 )
 from qa_utils.train.dataset import digest_examples
 from qa_utils.train.loop import SHAPING_FLAGS
-from qa_utils.train.losses import LOSS_NAMES, question_loss, window_loss
+from qa_utils.train.losses import LOSS_NAMES, LOSSES
 from qa_utils.train.resume import OVERWRITE_HINT
 
+LEARNED = "learning the held-out questions"
 Splits = dict[str, tuple[list[Example], list[Example]]]  # train and dev, by domain
 
 
@@ -45,16 +54,15 @@ def chosen_flags(
 ) -> dict[str, dict[str, Any]]:
     """What the user chose for the generalist, the experts and the gate, under the names of run.json."""
     shared = {name: getattr(training, name) for name in SHAPING_FLAGS} | asdict(windows)
-    batch = (
-        Recipe(learning_rate=0, epochs=0, batch_size=0).with_flags(training, PartialState().num_processes).batch_size
-    )
+    per_device = training.per_device_train_batch_size
+    batch = per_device * PartialState().num_processes if per_device else training.total_train_batch_size
     span = shared | {
         "learning_rate": training.learning_rate,
         "num_train_epochs": training.num_train_epochs,
-        "batch": batch or None,
+        "batch": batch and batch * training.gradient_accumulation_steps,
         "freeze_layers": model.freeze_layers,
         "max_train_windows": objective.max_train_windows,
-        "loss": LOSS_NAMES[window_loss if objective.loss == "window" else question_loss],
+        "loss": LOSS_NAMES[LOSSES[objective.loss]],
         "requested precision": training.mixed_precision,
     }
     shared, span = ({name: value for name, value in flags.items() if value is not None} for flags in (shared, span))
@@ -63,6 +71,8 @@ def chosen_flags(
     if training.trained_share is not None:
         span["trained_share"] = None if training.trained_share == 1 else training.trained_share
     generalist = dict(span)
+    if model.freeze_embeddings and not model.freeze_layers:
+        generalist["freeze_embeddings"] = True
     if model.model_name_or_path:
         set_seed(training.seed)  # a new head is part of the starting weights
         start = load_checkpoint(model.model_name_or_path, windows, train_as="span")
@@ -70,65 +80,80 @@ def chosen_flags(
     return {GENERALIST: generalist, "expert": span, GATE: shared}
 
 
+def starting_model(model: ModelOptions) -> str:
+    """The one that is named, else the run's base, else the one that the run started from, else the default."""
+    start, generalist = model.locate(GENERALIST, parents=(BASE,))
+    if model.model_name_or_path or start != DEFAULT_MODEL or not is_whole_model(generalist):
+        return start
+    settings = stored_settings(generalist)
+    if settings.get("base_model"):
+        return settings["base_model"]
+    if settings.get("format_version", 3) < 3 and read_record(generalist, "config.json")["model_type"] == "distilbert":
+        return SQUAD_DISTILBERT  # those formats store no name, and this was their default
+    raise UserError(f"{generalist} does not say which model it started from; name it with --model_name_or_path")
+
+
 def plan_run(
     run_dir: Path, data: DataOptions, splits: Splits, flags: dict[str, dict[str, Any]], overwrite: bool
 ) -> Plan:
-    """A finished model stays if it had this data and the chosen flags. Whatever was left open stays as it was."""
-    domains = list(splits)
+    """A finished model stays if it had this data and the chosen flags. Only a damaged one is replaced unasked."""
+    domains, experts = list(splits), expert_folders(run_dir)
     fresh = _parts(domains, pooled=domains)
-    unwanted = [name for name in expert_folders(run_dir) if name not in domains]
-    if unwanted and not overwrite:
-        raise UserError(
+
+    def refuse(cause: str) -> None:
+        if not overwrite:
+            raise UserError(cause)
+
+    if unwanted := [name for name in experts if name not in domains]:
+        refuse(
             f"{run_dir} has experts for {', '.join(unwanted)}, and the gate needs their training data too. Add it, "
             "or drop them: delete their folders, or train the whole run again with --overwrite_output_dir"
         )
     pooled = stored_settings(run_dir / GENERALIST).get("domains") if is_whole_model(run_dir / GENERALIST) else None
-    if not pooled or (overwrite and set(pooled) != set(domains)):
-        for part in fresh:
-            if is_finished_model(run_dir / part) and not overwrite and not _is_ours(run_dir / part):
-                raise UserError(f"{run_dir / part} holds a model that this job did not train. {OVERWRITE_HINT}")
+    if not pooled:
+        for folder in filter(is_finished_model, [run_dir / GENERALIST, *experts.values(), run_dir / GATE]):
+            refuse(f"{run_dir} has no whole generalist, and training one would replace {folder}. {OVERWRITE_HINT}")
+        return Plan(fresh, list(fresh))
+    if not {*pooled, *experts}.intersection(domains):  # a renamed file, more likely than an added domain
+        refuse(f"{run_dir} was trained on {', '.join(pooled)}, not on {', '.join(domains)}. {OVERWRITE_HINT}")
+    if overwrite and set(pooled) != set(domains):
         return Plan(fresh, list(fresh))
 
-    parts = _parts(domains, pooled, with_experts=list(expert_folders(run_dir)))
+    parts = _parts(domains, pooled, with_experts=list(experts))
     new: list[str] = []
     for part, own in parts.items():
         folder = run_dir / part
         if not is_whole_model(folder) or (part == GATE and (new or stored_settings(folder)["domains"] != own)):
             new.append(part)
             continue
-        record = read_record(folder)
-        wanted = flags[part if part in flags else "expert"]
-        changes = [
-            f"{name} was {record.get(name)} and is now {value}"
-            for name, value in wanted.items()
-            if record.get(name) != value
-        ]
-        # The gate follows the others. A generalist whose domain was dropped cannot be compared with its data.
-        if (
-            part != GATE
-            and set(own) <= set(domains)
-            and not _had_data(folder, data, {name: splits[name] for name in own})
-        ):
+        changes = _changed_flags(folder, flags[part if part in flags else "expert"])
+        # A generalist whose domain was dropped can no longer be compared with its data.
+        is_comparable = part != GATE and set(own) <= set(domains)
+        if is_comparable and not _had_data(folder, data, {name: splits[name] for name in own}):
             changes.append("its training data or dev data differ")
-        if changes and not overwrite:
-            raise UserError(
+        if changes:
+            refuse(
                 f"{folder} holds a finished model with other data or settings ({'; '.join(changes)}). {OVERWRITE_HINT}"
             )
-        if changes and part == GENERALIST:
-            return Plan(fresh, list(fresh))
-        if changes:
+            if part == GENERALIST:
+                return Plan(fresh, list(fresh))
             new.append(part)
     return Plan(parts, new)
+
+
+def _changed_flags(folder: Path, wanted: dict[str, Any]) -> list[str]:
+    stored = read_record(folder) | {LEARNED: bool(stored_settings(folder).get("learned_contexts"))}
+    return [
+        f"{name} was {stored.get(name)} and is now {value}"
+        for name, value in wanted.items()
+        if stored.get(name) != value
+    ]
 
 
 def _parts(domains: list[str], pooled: list[str], with_experts: list[str] | None = None) -> dict[str, list[str]]:
     """A generalist of one domain is that domain's expert."""
     experts = [domain for domain in domains if [domain] != pooled or domain in (with_experts or ())]
     return {GENERALIST: pooled, **{expert_part(domain): [domain] for domain in experts}, GATE: domains}
-
-
-def _is_ours(folder: Path) -> bool:
-    return (folder / "history.json").exists()
 
 
 def _had_data(folder: Path, data: DataOptions, splits: Splits) -> bool:

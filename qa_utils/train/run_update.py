@@ -8,19 +8,30 @@ import gc
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
 
-from qa_utils.files import acquire, atomic_path
+from qa_utils.files import acquire, atomic_path, release
 from qa_utils.model.storage import share_weights
 from qa_utils.predict.outputs import OUTPUTS
-from qa_utils.run_dir import IN_PROGRESS, OPTIONAL_MODEL_FILES, READY, RECORD, RESULTS, expert_folders
+from qa_utils.run_dir import (
+    EARLIER,
+    HISTORY,
+    IN_PROGRESS,
+    OPTIONAL_MODEL_FILES,
+    READY,
+    RECORD,
+    RESULTS,
+    SCORES,
+    VERDICT_FILE,
+    expert_folders,
+)
 from qa_utils.runtime import in_main_process
 
-JUDGED_RECORDS = ("all_results.json", "history.json", RECORD)
+JUDGED_RECORDS = (SCORES, HISTORY, RECORD)
+RESULT_FILES = (*OUTPUTS, VERDICT_FILE)
 
 
 class RunUpdate:
@@ -30,6 +41,7 @@ class RunUpdate:
         self.run_dir, self.work = run_dir, run_dir / IN_PROGRESS
         self.trial = self.work / "trial"  # models that have not seen the dev questions
         self.final = self.work / "final"  # the same, once they have learned the held-out ones
+        self.assembled = self.work / "assembled"  # the new run, until it is whole
         self.lock = FileLock(self.work / "lock")
 
     def __enter__(self) -> Self:
@@ -43,15 +55,9 @@ class RunUpdate:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.lock.is_locked:
-            with suppress(OSError):  # Windows keeps an open file
-                Path(self.lock.lock_file).unlink()
-            self.lock.release()
-            for folder in (self.trial, self.work, self.run_dir):
-                with suppress(OSError):  # unless it holds something
-                    folder.rmdir()
+        release(self.lock, [self.trial, self.work, self.run_dir])
 
-    def adopt_stopped(self, part: str) -> None:
+    def move_stopped_training(self, part: str) -> None:
         """Let a training that stopped in the run's own folder resume in the trial."""
         stopped, target = self.run_dir / part / IN_PROGRESS, self.trial / part / IN_PROGRESS
 
@@ -62,25 +68,26 @@ class RunUpdate:
 
         in_main_process(move)
 
-    def publish(self, parts: list[str], new_parts: list[str]) -> None:
-        """`parts` are all the models of the new run. Those that are not new stay as they are."""
+    def publish(self, folders: dict[str, Path], keep_results: bool) -> None:
+        """`folders` has each model of the new run, by its place. With `keep_results`, the old ones go to EARLIER."""
 
         def publish() -> None:
-            whole = self.work / "whole"
-            shutil.rmtree(whole, ignore_errors=True)
-            for part in parts:
-                if part not in new_parts:
-                    _link_files(self.run_dir / part, whole / part)
-                    continue
-                if (self.final / part).exists():  # its records describe the training that dev judged
-                    _link_files(self.final / part, whole / part)
-                    _link_files(self.trial / part, whole / part, is_wanted=_is_record)
-                else:
-                    _link_files(self.trial / part, whole / part)
-            _link_files(self.trial / RESULTS, whole / RESULTS)
-            share_weights(whole / part for part in parts if part in new_parts or _is_sharded(whole / part))
+            shutil.rmtree(self.assembled, ignore_errors=True)
+            for part, folder in folders.items():
+                _link_files(folder, self.assembled / part)
+                if folder.is_relative_to(self.final):  # its records describe the training that dev judged
+                    _link_files(self.trial / part, self.assembled / part, is_wanted=_is_record)
+            results = self.assembled / RESULTS
+            _link_files(self.trial / RESULTS, results)
+            if keep_results and results.exists():
+                _link_files(self.run_dir / RESULTS, results / EARLIER, is_wanted=lambda path: path.name in RESULT_FILES)
+            # A model of format 1 or 2 that stays is left as it was stored.
+            sharded = [
+                part for part, folder in folders.items() if folder.is_relative_to(self.work) or _is_sharded(folder)
+            ]
+            share_weights(self.assembled / part for part in sharded)
             gc.collect()  # unmap the weights, which NFS and Windows could not delete otherwise
-            whole.rename(self.run_dir / READY)
+            self.assembled.rename(self.run_dir / READY)
             self._copy_over()
 
         in_main_process(publish)
@@ -91,15 +98,17 @@ class RunUpdate:
             if name not in expert_folders(ready):
                 shutil.rmtree(folder)
         ours = {config.parent: OPTIONAL_MODEL_FILES for config in ready.rglob("config.json")}
-        for new_folder, patterns in [*ours.items(), *((results, OUTPUTS) for results in ready.glob(RESULTS))]:
+        for new_folder, patterns in [*ours.items(), *((results, RESULT_FILES) for results in ready.glob(RESULTS))]:
             folder = self.run_dir / new_folder.relative_to(ready)
             for stale in [path for pattern in patterns for path in folder.glob(pattern)]:
                 if not (new_folder / stale.name).exists():
                     stale.unlink(missing_ok=True)
+        if (ready / RESULTS).exists():
+            shutil.rmtree(self.run_dir / RESULTS / EARLIER, ignore_errors=True)
         _link_files(ready, self.run_dir)
-        for folder in (self.trial, self.final, self.work / "whole"):
+        for folder in (self.trial, self.final, self.assembled):
             shutil.rmtree(folder, ignore_errors=True)
-        shutil.rmtree(ready.rename(self.work / "whole"), ignore_errors=True)
+        shutil.rmtree(ready.rename(self.assembled), ignore_errors=True)
 
 
 def _is_record(path: Path) -> bool:

@@ -97,7 +97,7 @@ def span_task(
     settings, can_abstain = checkpoint.settings, data.can_abstain
     if data.longest_answer:
         settings = replace(settings, max_answer_length=answer_limit(data.longest_answer), has_selector=data.has_cells)
-    if settings.answer_overlap != settings.doc_stride:  # or --doc_stride has set both
+    if settings.answer_overlap != settings.doc_stride:  # equal only if the user chose the overlap, which then holds
         settings = replace(settings, answer_overlap=answer_overlap(data.answer_tokens))
 
     def losses(trained_top: nn.Module, indices: Sequence[int]) -> Tensor:
