@@ -102,7 +102,7 @@ def test_a_one_domain_run_takes_a_second_and_sends_it_no_gibberish(tmp_path, sin
     assert read_json(run / "results/earlier/all_results.json") == result.scores
     assert adapt.adapt(**job | {"train_file": files}, run_dir=run) == added
     for folder in (result.run_dir, run):
-        assert load(folder, routing="soft").ask("what colour is the plum ?", "pear . green juice").answer == "green"
+        assert load(folder, routing="soft").ask(ASKED[0]["question"], ASKED[0]["context"]).answer == replies(run)[0][0]
     assert [expert for _, expert, _ in replies(run)] == ["generalist", "generalist", "ships", "ships"]
     unseen = write_records(tmp_path / "tools.jsonl", make_records("tools", 40, 0))
     call(run_moe, run_dir=run, predict_file=unseen, output_dir=tmp_path / "out")

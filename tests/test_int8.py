@@ -4,12 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import make_model, make_records, make_tokenizer
-from transformers import AutoModelForQuestionAnswering
+from conftest import make_model, make_records
 
 from qa_utils import load
 from qa_utils.data.examples import Example
-from qa_utils.model import int8, skim
+from qa_utils.model import int8
 from qa_utils.model.batches import Batch
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
 from qa_utils.predict import loading
@@ -23,14 +22,7 @@ EXAMPLES = [Example(record["id"], record["question"], record["context"]) for rec
 @pytest.fixture(autouse=True)
 def tiny_models_suit_int8(monkeypatch, tmp_path):
     monkeypatch.setattr(int8, "LEAST_WIDTH", 32)
-    monkeypatch.setattr(skim, "LEAST_SHARE", 2)  # no skimming, unless a test asks for it
     monkeypatch.setenv("QA_ADAPT_CACHE", str(tmp_path / "cache"))
-
-
-@pytest.fixture
-def skimming(monkeypatch):
-    monkeypatch.setattr(skim, "LEAST_SHARE", 0)
-    monkeypatch.setattr(skim, "PICKED", 4)
 
 
 def only_expert(path, **options):
@@ -86,7 +78,7 @@ def test_a_windows_logits_do_not_depend_on_its_pack(tmp_path):
     assert torch.equal(layers(Batch(windows, CPU)), torch.cat([layers(Batch([window], CPU)) for window in windows]))
 
 
-def test_an_answer_depends_on_neither_other_questions_nor_other_threads(tiny_run, skimming):
+def test_an_answer_depends_on_neither_other_questions_nor_other_threads(tiny_run):
     mixture = load(tiny_run, "cpu").mixture
     with ThreadPoolExecutor(4) as pool:
         alone = list(pool.map(lambda example: mixture.answer([example])[0], EXAMPLES))
@@ -103,37 +95,12 @@ def test_a_run_keeps_one_trunk_and_its_answers(tiny_run):
         assert (ours.answer, ours.nearest_domain) == (theirs.answer, theirs.nearest_domain)
 
 
-def test_a_model_gives_the_same_logits_alone_and_on_a_shared_trunk(tiny_run, skimming):
+def test_a_model_gives_the_same_logits_alone_and_on_a_shared_trunk(tiny_run):
     shared = load(tiny_run, "cpu").mixture.experts["generalist"]
     assert torch.equal(logits(shared), logits(only_expert(tiny_run / "generalist")))
 
 
-@pytest.mark.parametrize("family", int8.FAMILIES)
-def test_skimming_keeps_the_logits_of_picked_tokens_and_of_no_answer(tmp_path, family, skimming):
-    expert = only_expert(make_model(tmp_path / "model", family), mixed_precision="no")
-    whole, lengths = logits(expert), [len(window) for window in windows_of(expert)]
-    expert.network.top = skim.SkimmingTop(expert.network.top.layers, expert.network.top.head)
-    for full, skimmed in zip(whole.split(lengths), logits(expert).split(lengths), strict=True):
-        is_kept = torch.isclose(full, skimmed, atol=1e-5).all(1)
-        assert is_kept[0] and 5 <= is_kept.sum() <= 9
-        assert (skimmed[~is_kept] == skimmed[is_kept].amin(0)).all()
-
-
-@pytest.mark.parametrize("is_foreseeable", [True, False])
-def test_a_model_is_skimmed_only_if_its_head_foresees_the_last_layer(tmp_path, monkeypatch, is_foreseeable):
-    monkeypatch.setattr(skim, "LEAST_SHARE", 0.8)
-    folder = make_model(tmp_path / "model", "bert")
-    model = AutoModelForQuestionAnswering.from_pretrained(folder).requires_grad_(False)
-    last = model.bert.encoder.layer[-1]
-    for linear in (last.attention.output.dense, last.output.dense):
-        linear.weight.mul_(0.1)
-    last.output.LayerNorm.weight.fill_(1 if is_foreseeable else -1)
-    model.save_pretrained(tmp_path / "changed")
-    make_tokenizer().save_pretrained(tmp_path / "changed")
-    assert isinstance(only_expert(tmp_path / "changed").network.top, skim.SkimmingTop) == is_foreseeable
-
-
-def test_converting_leaves_the_float_network_as_it_was(tiny_model, skimming):
+def test_converting_leaves_the_float_network_as_it_was(tiny_model):
     expert = only_expert(tiny_model, mixed_precision="no")
     before = logits(expert)
     assert is_int8(int8.to_int8(expert.network, expert.windower))

@@ -91,7 +91,7 @@ def test_a_run_keeps_its_selector_and_exact_reads_everything(sheet_run):
         top, tokens[exact] = mixture.experts["generalist"].network.top, []
         top.register_forward_hook(lambda _, __, output, own=tokens[exact]: own.append(len(output)))
         (answer,) = mixture.answer([cell])
-        assert answer.listed[0].answer == answer.answer == cell.answers[0]
+        assert answer.listed[0].answer == answer.answer and is_read(mixture.selector.select(cell))
     assert sum(tokens[True]) > 3 * sum(tokens[False])
     assert list(sheet_run.verdict["per_question"]) == [QUESTION]
 

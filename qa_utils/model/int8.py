@@ -18,7 +18,6 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
 from qa_utils.model.encoder import Network, PackedLayers, Top, config_fingerprint
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
-from qa_utils.model.skim import SkimmingTop, can_skim
 from qa_utils.model.trunk import Trunk
 
 FAMILIES = ("distilbert", "bert", "roberta", "xlm-roberta")  # those whose int8 outputs were compared with fp32
@@ -34,7 +33,7 @@ SAMPLE_CONTEXT = (
     "otherwise, either party may terminate. Biologists found that salt water inhibits an enzyme (ATPase) in 63% of "
     "the samples. I took the boat twice, and honestly it's great: cheap, clean and quick. Why would anyone drive?"
 )
-Measures = dict[str, Tensor]  # by "linear module's name/measure", and "can_skim"
+Measures = dict[str, Tensor]  # by "linear module's name/measure"
 
 
 def has_fast_int8(device: torch.device) -> bool:
@@ -52,8 +51,7 @@ def suits_int8(config: PretrainedConfig) -> bool:
 def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | None = None) -> Network:
     """An int8 copy of an fp32 network in eval mode, or the network itself where int8 does not apply.
 
-    The copy skims its last layer if it can. Pass the same `trunks` for networks that share a trunk,
-    and their copies share one too.
+    Pass the same `trunks` for networks that share a trunk, and their copies share one too.
     """
     top, trunk = network.top, network.trunk
     if not (has_fast_int8(network.device) and isinstance(top, Top) and isinstance(top.layers, PackedLayers)):
@@ -70,8 +68,7 @@ def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | Non
         measures = _measure(trunk, top, Batch([sample], network.device))
         _write_measures(path, measures)
 
-    layers = _swap_linears(top.layers, "top", measures)
-    int8_top = SkimmingTop(layers, top.head) if top.head and measures["can_skim"] else Top(layers, top.head)
+    int8_top = Top(_swap_linears(top.layers, "top", measures), top.head).eval()
     if trunk is None:
         return Network(None, int8_top, network.device)
     trunks = {} if trunks is None else trunks
@@ -123,7 +120,6 @@ def _measure(trunk: Trunk | None, top: Top, sample: Batch) -> Measures:
                 hooks.enter_context(linear.register_forward_pre_hook(record))
             trunk_output = trunk.layers(sample) if trunk else None
             top.layers(sample, trunk_output)
-        measures["can_skim"] = torch.tensor(can_skim(top, sample, trunk_output))
     finally:
         torch.set_num_threads(threads)
     return measures

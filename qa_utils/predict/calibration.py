@@ -11,6 +11,7 @@ UNCALIBRATED = (0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
 # The fit is regularised towards default weights, because a dev set may have only twenty questions.
 DEFAULT_WEIGHTS = np.array([0.0, 0.45, 0.15, -0.3, 0.0, 0.3])
 L2_STRENGTH = np.array([1.0, 16.0, 100.0, 25.0, 1.0, 25.0])
+USUAL_THRESHOLD = 1.0  # above zero, as the best span holds only part of the probability that there is an answer
 
 
 def abstains(margin: float, threshold: float) -> bool:
@@ -50,21 +51,21 @@ def fit_calibration(rows: np.ndarray, exact: np.ndarray) -> list[float]:
 
 
 def fit_null_threshold(predictions: Sequence[str], margins: Sequence[float], golds: Sequence[Sequence[str]]) -> float:
-    """The threshold nearest to zero whose balanced F1 is within one question of the best.
+    """The threshold nearest to the usual one whose balanced F1 is within one question of the best.
 
-    Training aims at a threshold of zero, and a few dozen questions are weak evidence for another.
+    A few dozen questions are weak evidence for another.
     """
     order = np.argsort(margins, kind="stable")
     ascending = np.asarray(margins, float)[order]
     is_answerable = np.array([bool(golds[at]) for at in order])
     if is_answerable.all() or not is_answerable.any():
-        return 0.0
+        return USUAL_THRESHOLD
     f1 = np.array([score_answer(predictions[at], golds[at])[1] for at in order]) * is_answerable
     distinct = np.unique(ascending)
-    thresholds = np.array([0.0, distinct[0] - 1, *(distinct[1:] + distinct[:-1]) / 2, distinct[-1] + 1])
+    thresholds = np.array([USUAL_THRESHOLD, distinct[0] - 1, *(distinct[1:] + distinct[:-1]) / 2, distinct[-1] + 1])
     answered = np.searchsorted(ascending, thresholds, side="right")
     answerable_f1 = np.append(0, f1.cumsum())[answered] / is_answerable.sum()
     unanswerable_f1 = 1 - np.append(0, (~is_answerable).cumsum())[answered] / (~is_answerable).sum()
     balanced = balanced_f1(answerable_f1, unanswerable_f1)
     good = thresholds[balanced >= balanced.max() - 1 / len(order)]
-    return float(good[np.abs(good).argmin()])
+    return float(good[np.abs(good - USUAL_THRESHOLD).argmin()])

@@ -5,7 +5,7 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -179,7 +179,7 @@ def list_answers(scores: SpanScores, floor: float) -> list[Span]:
     Starts and ends are scored apart, so a span from one answer's start to the next one's end is as good as either.
     Summing over the list lets the two beat it.
     """
-    candidates = [each for each in islice(scores.ranked(), LIST_CANDIDATES) if each.score > floor]
+    candidates = list(takewhile(lambda each: each.score > floor, islice(scores.ranked(), LIST_CANDIDATES)))
     candidates.sort(key=lambda candidate: candidate.end)
     ends = [candidate.end for candidate in candidates]
     best: list[tuple[float, list[Candidate]]] = [(0.0, [])]  # entry i: among the first i candidates
