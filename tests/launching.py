@@ -91,7 +91,7 @@ def run_plan(plan_file):
         return model, optimizer
 
     def answer_and_note(mixture, examples):
-        seen["answered"] += [example.id for example in examples]
+        seen["answered"] += [example.id for example in examples if example.id]  # the probe's have none
         return answer(mixture, examples)
 
     Accelerator.prepare, Mixture.answer = prepare_and_note, answer_and_note

@@ -17,9 +17,8 @@ import psutil
 import pytest
 import torch
 import transformers
-from conftest import REPO, flags, make_data, make_model, read_json, read_jsonl
+from conftest import REPO, flags, make_data, make_model, read_json, read_jsonl, read_weights
 from launching import BIN, PATIENCE, private_network, running
-from safetensors.torch import load_file
 
 from qa_utils.errors import UserError
 from qa_utils.model.checkpoints import MODEL_CLASSES
@@ -37,6 +36,7 @@ ENGINES = {
     "deepspeed_zero3": ("DeepSpeedZeroOptimizer_Stage3", 3),
 }
 FP32_MODELS = ["generalist", "experts/fruit", "gate", "classifier", "mlp", "pointer", "positions", "other_family"]
+FP32_MODELS += ["held_out/generalist"]
 needs_deepspeed = pytest.mark.skipif(
     not (find_spec("deepspeed") and shutil.which("c++")), reason="needs deepspeed and a C++ compiler"
 )
@@ -74,8 +74,10 @@ def whole_plan(inputs, out):
         return script, flags(**job | {"model_name_or_path": start, "output_dir": out / name} | more), stop_at
 
     generalist, fruit = out / "generalist", {"domain": "fruit"}
+    without_dev = {"train_file": inputs / "data/train/fruit.jsonl"}
     return [
         ("adapt", flags(**job, run_dir=out, model_name_or_path=inputs / "model"), None),
+        ("adapt", flags(**job | without_dev, run_dir=out / "held_out", model_name_or_path=inputs / "model"), None),
         train("train_gate", "classifier", inputs / "model", gate_type="classifier", num_train_epochs=1),
         train("train_gate", "mlp", generalist, gate_type="mlp", run_dir=out, num_train_epochs=1),
         train("train_icl", "pointer", inputs / "masked", **fruit),
@@ -191,6 +193,8 @@ def test_answers_and_augmentations_are_those_of_one_process(launched, name):
             assert ours[key] == pytest.approx(theirs[key], abs=TOLERANCE), key
     assert read_json(out / "one/predictions.json") == read_json(one / "one/predictions.json")
     assert read_jsonl(out / "more.jsonl") == read_jsonl(one / "more.jsonl")
+    learned, expected = (read_weights(run / "held_out/generalist") for run in (out, one))
+    torch.testing.assert_close(learned["qa_outputs.weight"], expected["qa_outputs.weight"], atol=1e-3, rtol=0)
     first, second = (seen["answered"] for seen in ranks(out))
     assert len(first) == len(second) == 5
     assert sorted(first + second) == sorted(read_json(out / "answers/predictions.json"))
@@ -209,7 +213,7 @@ def test_checkpoints_load_whole_in_plain_transformers(launched, name):
 @pytest.mark.parametrize("name", SEVERAL)
 def test_a_half_precision_expert_shares_its_generalists_trunk(launched, name):
     paths = {model: str(launched(name) / model) for model in ("generalist", "bf16", "fp16")}
-    parent, *experts = (load_file(f"{path}/model.safetensors") for path in paths.values())
+    parent, *experts = map(read_weights, paths.values())
     for expert in experts:
         changed = {key for key in parent if not torch.equal(parent[key], expert[key])}
         assert "qa_outputs.weight" in changed

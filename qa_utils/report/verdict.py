@@ -97,8 +97,10 @@ def explain(verdict: Record) -> Iterator[str]:
         "unclear": "These questions cannot tell whether adapting helped. More labels, on other texts, would show more.",
     }[verdict["finding"]]
     groups = verdict["per_question"] | (verdict["per_domain"] if len(verdict["per_domain"]) > 1 else {})
+    if groups:
+        yield "F1 before and after adapting, and the number of answers that it rests on:"
     for name, own in groups.items():
-        yield f"{name}: {own['f1']:.0f} F1 on {own['questions']:,} answers, {_change(own)}, {own['finding']}"
+        yield f"{own['start_f1']:5.0f} to {own['f1']:3.0f}  on {own['questions']:3}, {own['finding']:7}  {name}"
 
 
 def _change(comparison: Record) -> str:

@@ -74,11 +74,12 @@ def train(
 
 
 def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: TrainingOptions, folder: TrainerOutput) -> None:
-    # DeepSpeed rounds and shards what it is given, in place.
-    module = copy.deepcopy(task.module).to(accelerator.device).train()
+    module = _working_copy(accelerator, task.module)
     model, optimizer = _prepare(accelerator, module, options)
     progress, best = folder.load()
-    start = _whole_weights(accelerator, task.module, is_prepared=False) if recipe.trained_share < 1 else {}
+    start = {name: value.detach() for name, value in task.module.named_parameters() if value.requires_grad}
+    if recipe.keep_best_epoch and recipe.trained_share < 1:  # each epoch's weights will overwrite these
+        start = copy.deepcopy(start)
     epoch_steps = math.ceil(len(task.sizes) / recipe.batch_size)
     steps = epoch_steps * recipe.epochs
     accelerator.print(
@@ -139,8 +140,9 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
         results = {"epoch": epoch + 1, "step": progress.step, "train_loss": mean_loss}
         if recipe.keep_best_epoch or epoch + 1 == recipe.epochs:
             weights = _whole_weights(accelerator, module)
-            for name, before in start.items():
-                weights[name].lerp_(before, 1 - recipe.trained_share)
+            if recipe.trained_share < 1:
+                for name, before in start.items():
+                    weights[name].lerp_(before.cpu(), 1 - recipe.trained_share)
             task.module.load_state_dict(weights, strict=False)
             try:
                 results |= task.evaluate()
@@ -160,6 +162,13 @@ def _run(accelerator: Accelerator, task: Task, recipe: Recipe, options: Training
     reason = f"the best by dev {task.metric}" if recipe.keep_best_epoch else "the last"
     kept = f"epoch {progress.best['epoch']}, {reason}" if progress.best["epoch"] else "the starting model, unchanged"
     accelerator.print(f"Saved {kept}, to {folder.output_dir}")
+
+
+def _working_copy(accelerator: Accelerator, module: nn.Module) -> nn.Module:
+    """DeepSpeed rounds and shards what it is given, in place. Otherwise a CPU needs no copy of the frozen weights."""
+    may_share = accelerator.device.type == "cpu" and not accelerator.state.deepspeed_plugin
+    shared = {id(each): each for each in module.parameters() if may_share and not each.requires_grad}
+    return copy.deepcopy(module, shared).to(accelerator.device).train()
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
@@ -243,10 +252,10 @@ def _backward(accelerator: Accelerator, model: nn.Module, task: Task, batch: np.
     return local_loss
 
 
-def _whole_weights(accelerator: Accelerator, module: nn.Module, is_prepared: bool = True) -> Weights:
+def _whole_weights(accelerator: Accelerator, module: nn.Module) -> Weights:
     """The trained weights in fp32, in every process."""
     trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
-    if is_prepared and accelerator.state.deepspeed_plugin:
+    if accelerator.state.deepspeed_plugin:
         from deepspeed.utils import safe_get_full_fp32_param
 
         trained = {name: safe_get_full_fp32_param(value) for name, value in trained.items()}
