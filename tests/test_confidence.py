@@ -20,8 +20,9 @@ from qa_utils.data.examples import Example
 from qa_utils.metrics import score_quality
 from qa_utils.model.novelty import NoveltyDetector
 from qa_utils.predict.answers import rescale_n_best
-from qa_utils.predict.calibration import evidence, fit_calibration, sigmoid
+from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, evidence, fit_calibration, sigmoid
 from qa_utils.predict.decoding import Span
+from qa_utils.predict.extraction import ACCEPT_FROM
 from qa_utils.train.span_task import fit_on_dev
 
 
@@ -215,3 +216,8 @@ def test_the_gate_counts_contexts_that_differ_in_case_or_spacing_as_one(tmp_path
     write_records(tmp_path / "dev/fruit.jsonl", make_records("fruit", 2, 1))
     call(train_gate, data_dir=tmp_path, model_name_or_path=tiny_model, output_dir=tmp_path / "gate")
     assert "fruit has under 8 contexts" in capsys.readouterr().err
+
+
+def test_an_untuned_model_is_not_sure_that_a_document_has_no_answer():
+    features = evidence(0.5, 5.0, margin_over_threshold=8.0, is_abstaining=True)
+    assert sigmoid(features @ UNCALIBRATED_CELL) < ACCEPT_FROM < sigmoid(features @ UNCALIBRATED)

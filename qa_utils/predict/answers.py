@@ -10,7 +10,7 @@ import numpy as np
 from qa_utils.data.windows import Question
 from qa_utils.model.checkpoints import Settings
 from qa_utils.options import AnswerOptions
-from qa_utils.predict.calibration import UNCALIBRATED, abstains, evidence, sigmoid
+from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, abstains, evidence, sigmoid
 from qa_utils.predict.decoding import (
     Span,
     SpanScores,
@@ -96,7 +96,8 @@ def decode(
             *(span for span in n_best if span.answer != listed[0].answer and span.score <= listed[0].score),
         ]
     features = evidence(probability_of(listed, scores), scores.best_logit, margin_over_threshold, is_abstaining)
-    score = float(sigmoid(mix @ [each.calibration or UNCALIBRATED for each in settings] @ features))
+    unfitted = UNCALIBRATED_CELL if example.is_cell else UNCALIBRATED
+    score = float(sigmoid(mix @ [each.calibration or unfitted for each in settings] @ features))
     n_best = rescale_n_best(score, n_best, is_abstaining)
     return Answer(
         id=example.id,

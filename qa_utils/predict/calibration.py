@@ -8,6 +8,8 @@ from qa_utils.metrics import balanced_f1, score_answer
 
 # One weight for each entry of `evidence`. These leave a span's softmax probability, and an abstention's sigmoid.
 UNCALIBRATED = (0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
+# On whole documents an untuned model is sure of many wrong answers, and of more wrong abstentions.
+UNCALIBRATED_CELL = (-3.0, 0.4, 0.12, -0.13, -0.6, 0.14)
 # The fit is regularised towards default weights, because a dev set may have only twenty questions.
 DEFAULT_WEIGHTS = np.array([0.0, 0.45, 0.15, -0.3, 0.0, 0.3])
 L2_STRENGTH = np.array([1.0, 16.0, 100.0, 25.0, 1.0, 25.0])
