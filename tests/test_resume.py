@@ -55,6 +55,7 @@ def become_trainer(argv, rank, world, scratch, fault):
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite that runs in the background inherits none
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
     os.environ["ACCELERATE_USE_CPU"] = "true"
     if world > 1:  # no launcher watches over these, so they must end by themselves

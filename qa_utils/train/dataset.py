@@ -65,7 +65,8 @@ class TrainingSet:
             dev_ids = {(example.source, example.id) for example in dev}
             is_in_dev += [(example.source, example.id) in dev_ids for example in train]
             self.domains += [str(example.domain) for example in train]
-            self.contexts += [None if COPY_MARK in e.id else k for e, k in zip(train, context_keys(train), strict=True)]
+            keys = iter(context_keys(example for example in train if COPY_MARK not in example.id))
+            self.contexts += [None if COPY_MARK in example.id else next(keys) for example in train]
             self.document_lengths += [len(example.context) for example in train]
         self.is_in_dev = np.array(is_in_dev)  # of each question; true only when held-out ones are being learned
         self.identity = {
