@@ -74,8 +74,9 @@ def train_gate(options: Options) -> TrainingResult:
     from qa_utils.model.checkpoints import load_checkpoint
     from qa_utils.model.encoder import Network, for_inference, frozen_depth, make_top, make_trunk, trunk_depth
     from qa_utils.model.gate import Pooling
+    from qa_utils.model.int8 import to_int8
     from qa_utils.model.trunk import fingerprint
-    from qa_utils.predict.loading import load_mixture
+    from qa_utils.predict.loading import answers_in_int8, load_mixture
     from qa_utils.runtime import DTYPES, make_accelerator
     from qa_utils.train.dataset import TrainingSet
     from qa_utils.train.gate_tasks import classifier_task, head_task, mlp_task
@@ -122,9 +123,13 @@ def train_gate(options: Options) -> TrainingResult:
     if kind == "classifier":
         task = classifier_task(checkpoint, make_top(model, None, depth), data, windower, device, dtype)
     else:
+        is_int8 = answers_in_int8(checkpoint, options.training.mixed_precision, device)
+        dtype = DTYPES["no"] if is_int8 else dtype
         trunk = make_trunk(model, gate_layers, device, dtype, cache_gb)
         top = make_top(model, Pooling(), gate_layers, gate_layers)
         encoder = Network(trunk, for_inference(top, device, dtype), device)
+        if is_int8:  # rounding moves features, and a limit that was fitted without it would turn known questions away
+            encoder = to_int8(encoder, windower)
         if kind == "mlp":
             task = mlp_task(checkpoint, encoder, data, windower, blend)
         else:

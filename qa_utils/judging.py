@@ -46,7 +46,10 @@ def _answer_at_its_best(
     model: str, examples: list[Example], options: AnswerOptions, windows: WindowOptions
 ) -> list[Graded]:
     """Its threshold is fitted on these questions. If all have an answer, it always gives one."""
-    options = replace(options, routing=None, null_score_diff_threshold=math.inf)
+    # The adapted model knows how long answers are. Without a limit, this one would lose F1 to long guesses.
+    longest = max((len(text) for example in examples for text in example.answers or ()), default=0)
+    limit = max(30, longest // 3)  # tokens, from characters
+    options = replace(options, routing=None, null_score_diff_threshold=math.inf, max_answer_length=limit)
     mixture = load_mixture(RunModels({GENERALIST: model}), PartialState().device, options, windows)
     answers = list(map_in_parallel(mixture.answer, examples, "starting model"))
     golds, margins = [example.answers or () for example in examples], [answer.null_margin or 0.0 for answer in answers]

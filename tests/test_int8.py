@@ -1,17 +1,24 @@
 """int8 stays close to fp32, and gives a question the same answer whatever else is asked."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import make_model, make_records
+from conftest import flags, make_model, make_records
 
+import train_gate
 from qa_utils import load
 from qa_utils.data.examples import Example
+from qa_utils.data.splits import DataOptions, load_split
 from qa_utils.model import int8
 from qa_utils.model.batches import Batch
+from qa_utils.model.gate import window_rows
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
+from qa_utils.options import AnswerOptions, WindowOptions
 from qa_utils.predict import loading
+from qa_utils.predict.loading import load_mixture
+from qa_utils.run_dir import RunModels
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(not int8.has_fast_int8(CPU), reason="this CPU does not answer in int8")
@@ -150,3 +157,13 @@ def test_a_damaged_cache_is_made_again(tmp_path, tiny_model, damage):
 def test_an_unwritable_cache_costs_only_time(tmp_path, tiny_model):
     (tmp_path / "cache").write_text("a file in the folder's place")
     assert is_int8(only_expert(tiny_model).network)
+
+
+def test_a_gate_is_fitted_on_the_features_that_it_will_answer_from(tmp_path, tiny_model, tiny_data):
+    train_gate.main(flags(data_dir=tiny_data, model_name_or_path=tiny_model, output_dir=tmp_path / "gate"))
+    experts = dict.fromkeys(["fruit", "ships", "tools"], tiny_model)
+    models = RunModels(experts, str(tmp_path / "gate"))
+    gate = load_mixture(models, torch.device("cpu"), AnswerOptions(), WindowOptions()).gate
+    questions = gate.windower(load_split(DataOptions(Path(tiny_data)), "train"))
+    features = window_rows(gate.network, [question.windows[0] for question in questions])
+    torch.testing.assert_close(features.mean(0), gate.head.mean, atol=1e-6, rtol=0)

@@ -27,7 +27,7 @@ from qa_utils.model.int8 import has_fast_int8, suits_int8, to_int8
 from qa_utils.model.prompts import PromptWindower
 from qa_utils.model.readouts import Readout
 from qa_utils.model.trunk import Trunk
-from qa_utils.options import AnswerOptions, WindowOptions
+from qa_utils.options import AnswerOptions, Precision, WindowOptions
 from qa_utils.predict.mixture import Expert, Mixture, learned_to_abstain
 from qa_utils.run_dir import RunModels
 from qa_utils.runtime import pick_dtype, tune_process
@@ -39,6 +39,11 @@ def allows_int8(options: AnswerOptions, device: torch.device) -> bool:
     """Whether the models that suit int8 answer in it. A precision that the user chose always wins."""
     chosen = options.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     return has_fast_int8(device) and not (options.exact or options.torch_compile or chosen)
+
+
+def answers_in_int8(checkpoint: Checkpoint, mixed_precision: Precision | None, device: torch.device) -> bool:
+    """Trainers ask this, to fit thresholds, limits and calibration in the mode that will answer."""
+    return allows_int8(AnswerOptions(mixed_precision=mixed_precision), device) and suits_int8(checkpoint.model.config)
 
 
 def load_mixture(

@@ -20,12 +20,12 @@ from qa_utils.metrics import bootstrap, score_answer, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
 from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
-from qa_utils.model.int8 import suits_int8, to_int8
+from qa_utils.model.int8 import to_int8
 from qa_utils.model.trunk import fingerprint
-from qa_utils.options import AnswerOptions, TrainingOptions
+from qa_utils.options import TrainingOptions
 from qa_utils.predict.answers import Answer
 from qa_utils.predict.calibration import abstains, evidence, fit_calibration, fit_null_threshold
-from qa_utils.predict.loading import allows_int8
+from qa_utils.predict.loading import answers_in_int8
 from qa_utils.predict.mixture import Expert, Mixture
 from qa_utils.run_dir import GENERALIST
 from qa_utils.runtime import DTYPES, map_in_parallel
@@ -105,9 +105,7 @@ def span_task(
         batch = Batch([window for item in items for window in item], device)
         return loss(Network(trunk, trained_top, device)(batch), batch, items, can_abstain)
 
-    # The threshold and the calibration are fitted in the mode that will answer.
-    is_int8 = allows_int8(AnswerOptions(mixed_precision=options.mixed_precision), device)
-    is_int8 = is_int8 and suits_int8(checkpoint.model.config)
+    is_int8 = answers_in_int8(checkpoint, options.mixed_precision, device)
     dev_dtype = torch.float32 if is_int8 else dtype
     dev_trunk = trunk if dev_dtype == dtype else make_trunk(checkpoint.model, depth, device, dev_dtype)
 
