@@ -11,10 +11,18 @@ import numpy as np
 RESAMPLES = 2000
 RELIABILITY_BINS = 10
 PUNCTUATION = str.maketrans("", "", string.punctuation)
+ARTICLES = ("a", "an", "the")
+ARTICLE_PATTERN = re.compile(rf"\b({'|'.join(ARTICLES)})\b")
+NOT_IN_OUTLINE = bytes(code for code in range(128) if not chr(code).isalnum() or chr(code) in "".join(ARTICLES))
 
 
 def answer_words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(PUNCTUATION)).split()
+    return ARTICLE_PATTERN.sub(" ", text.lower().translate(PUNCTUATION)).split()
+
+
+def answer_outline(text: str) -> bytes:
+    """The ASCII letters and digits that `answer_words` never drops. A quick test: equal words have equal outlines."""
+    return text.lower().encode("ascii", "ignore").translate(None, NOT_IN_OUTLINE)
 
 
 def score_answer(prediction: str, golds: Sequence[str]) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from qa_utils.data.examples import Example
 from qa_utils.data.labels import training_windows
 from qa_utils.data.windows import Windower
-from qa_utils.metrics import score_answer, score_routes, summarize_scores
+from qa_utils.metrics import answer_outline, answer_words, score_answer, score_routes, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.predict.calibration import fit_null_threshold
 from qa_utils.predict.decoding import SpanScores, best_spans, length_scores, list_answers
@@ -30,8 +30,9 @@ def ask(context, spans=()):
     return WINDOWER([Example("0", "what ?", context, spans=spans)])[0]
 
 
-def brute_force(question, logits, max_tokens, max_words):
-    scores = {}
+def brute_force(question, logits, prior, max_words):
+    """The best logit, and the best span of each text with its probability."""
+    scores, best_logit, max_tokens = {}, -np.inf, len(prior)
     for window, own in zip(question.windows, logits, strict=True):
         for first in range(window.context_length):
             for last in range(first, min(first + max_tokens, window.context_length)):
@@ -40,12 +41,13 @@ def brute_force(question, logits, max_tokens, max_words):
                 cuts_word = any(re.fullmatch(r"\w\w", context[max(0, edge - 1) : edge + 1]) for edge in span)
                 text = context[slice(*span)]
                 if len(text.split()) <= (max_words or max_tokens) and not cuts_word and re.search(r"\w", text):
-                    score = own[window.context_start + first, 0] + own[window.context_start + last, 1]
-                    scores[span] = max(score, scores.get(span, -np.inf))
-    total, distinct = sum(np.exp(score) for score in scores.values()), {}
+                    logit = own[window.context_start + first, 0] + own[window.context_start + last, 1]
+                    scores[span] = max(float(logit + prior[last - first]), scores.get(span, -np.inf))
+                    best_logit = max(best_logit, logit)
+    total, distinct = np.logaddexp.reduce(list(scores.values())), {}
     for span in sorted(scores, key=lambda span: (-scores[span], span)):
-        distinct.setdefault(question.example.context[slice(*span)], (*span, np.exp(scores[span]) / total))
-    return [(text, *rest) for text, rest in distinct.items()]
+        distinct.setdefault(question.example.context[slice(*span)], (*span, np.exp(scores[span] - total)))
+    return best_logit, [(text, *rest) for text, rest in distinct.items()]
 
 
 @given(
@@ -55,15 +57,36 @@ def brute_force(question, logits, max_tokens, max_words):
     st.integers(1, 12) | st.just(300),
     st.integers(0, 1000),
     st.sampled_from([1, 50, 10_000]),
+    st.sampled_from([1, 32]),
+    st.sampled_from([0, 1, 5, 400]),  # all spans tie, up to logits whose exponentials overflow
+    st.sampled_from([0, 4]),
 )
-def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed, block):
+def test_the_decoder_equals_brute_force(words, max_tokens, max_words, count, seed, block, top, spread, penalty):
     question, rng = ask("".join(words)), np.random.default_rng(seed)
-    logits = [rng.normal(size=(len(window), 2)).astype(np.float32) for window in question.windows]
-    with mock.patch("qa_utils.predict.decoding.BLOCK_ENTRIES", block):
-        spans = best_spans(SpanScores(question, logits, np.zeros(max_tokens, np.float32), max_words), count)
-    expected = brute_force(question, logits, max_tokens, max_words)[:count]
+    logits = [rng.normal(0, spread, (len(window), 2)).astype(np.float32) for window in question.windows]
+    prior = -penalty * rng.random(max_tokens, np.float32)
+    with mock.patch.multiple("qa_utils.predict.decoding", BLOCK_ENTRIES=block, TOP_SPANS=top):
+        scores = SpanScores(question, logits, prior, max_words)
+        assert scores.best_logit == brute_force(question, logits, prior, max_words)[0]
+        spans = best_spans(scores, count)
+    expected = brute_force(question, logits, prior, max_words)[1][:count]
     assert [(span.answer, span.start, span.end) for span in spans] == [row[:3] for row in expected]
-    assert [span.score for span in spans] == pytest.approx([row[3] for row in expected], rel=1e-4)
+    assert [span.score for span in spans] == pytest.approx(
+        [row[3] for row in expected], rel=1e-3 if spread > 5 else 1e-4
+    )
+
+
+def test_a_window_of_nans_leaves_the_other_windows_their_answers():
+    question = ask(LONG)
+    logits = [np.zeros((len(window), 2), np.float32) for window in question.windows]
+    logits[0][:], logits[-1][question.windows[-1].context][-1] = np.nan, 20
+    (span,) = best_spans(SpanScores(question, logits, np.zeros(30, np.float32), None), 1)
+    assert (span.answer, span.score) == ("plum", pytest.approx(1))
+
+
+@given(st.text() | st.lists(st.sampled_from(["The", "an", "a", "İ", "K", "b7", " ", "\x1f", "-", "“"])).map("".join))
+def test_an_outline_depends_on_the_words_alone(text):
+    assert answer_outline(text) == answer_outline(" ".join(answer_words(text)))
 
 
 @pytest.mark.parametrize(("window", "token", "expected"), [(0, 0, (0, 3)), (-1, -1, (len(LONG) - 4, len(LONG)))])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from conftest import make_tokenizer
 from hypothesis import given
@@ -105,3 +106,16 @@ def test_training_windows_are_cached_by_content_and_settings(tmp_path, monkeypat
     assert files([replace(example, source="moved") for example in examples], make_windower())[1] == 1
     assert files([replace(example, question="is ?") for example in examples], make_windower())[1] == 2
     assert files(examples, make_windower(stride=5))[1] == 3
+
+
+@given(st.lists(st.text("a5.,- \n\u0301\u200b中", max_size=8), min_size=1, max_size=5), st.booleans())
+def test_a_context_is_tokenized_the_same_whatever_stands_beside_it(contexts, is_cell):
+    windower = Windower(make_tokenizer(), 16, 4)
+    examples = [Example("0", "what ?", context, is_cell=is_cell) for context in contexts]
+    for example, question in zip(examples, windower(examples), strict=True):
+        together, alone = question.context, windower([example])[0].context
+        assert (together.ids.tolist(), together.regions) == (alone.ids.tolist(), alone.regions)
+        assert together.edges.offsets.tolist() == alone.edges.offsets.tolist()
+        assert together.edges.is_edge.tolist() == alone.edges.is_edge.tolist()
+        to_end = np.arange(len(alone.ids), 0, -1)  # content past the end is as good as none
+        assert np.minimum(together.edges.to_content, to_end).tolist() == alone.edges.to_content.tolist()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,11 @@ class Window:
     @property
     def context(self) -> slice:
         return slice(self.context_start, self.context_start + self.context_length)
+
+    @property
+    def tokens(self) -> slice:
+        """The same tokens, in the tokenized context."""
+        return slice(self.first_token, self.first_token + self.context_length)
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,8 @@ class Windower:
 
     def __call__(self, examples: Sequence[Example], overlap: int | None = None) -> list[Question]:
         """`overlap` may lower the model's own."""
+        if not examples:
+            return []
         overlap = self.doc_stride if overlap is None else min(overlap, self.doc_stride)
         contexts = self._tokenize_contexts(examples)
         questions = []
@@ -140,24 +147,30 @@ class Windower:
 
     def _tokenize_contexts(self, examples: Sequence[Example]) -> list[TokenizedContext]:
         keys = [(example.context, example.regions, example.is_cell) for example in examples]
-        texts = {key: [_region_text(key[0], region, key[2]) for region in key[1]] for key in dict.fromkeys(keys)}
-        batch = [text for regions in texts.values() for text, _ in regions]
-        encodings = iter(self.backend.encode_batch(batch, add_special_tokens=False))
-        tokenized = {}
-        for key, regions in texts.items():
-            ids, edges = [], []
-            for (text, origins), encoding in zip(regions, encodings, strict=False):
-                offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
-                found = TokenEdges.find(text, offsets)
-                ids.append(np.array(encoding.ids, np.int32))
-                edges.append(replace(found, offsets=origins[found.offsets]))
-            bounds = pairwise([0, *accumulate(map(len, ids))])
-            tokenized[key] = TokenizedContext(
-                ids=np.concatenate(ids),
-                edges=TokenEdges.join(edges),
-                regions=[(first, stop) for first, stop in bounds if first < stop],
-            )
+        distinct = list(dict.fromkeys(keys))
+        ids, edges, lengths = self._tokenize_regions(
+            [_region_text(context, region, is_cell) for context, regions, is_cell in distinct for region in regions]
+        )
+        tokenized, first, remaining = {}, 0, iter(lengths)
+        for key in distinct:
+            bounds = [0, *accumulate(islice(remaining, len(key[1])))]
+            tokens = slice(first, first + bounds[-1])
+            regions = [(begin, stop) for begin, stop in pairwise(bounds) if begin < stop]
+            tokenized[key], first = TokenizedContext(ids[tokens], edges[tokens], regions), tokens.stop
         return [tokenized[key] for key in keys]
+
+    def _tokenize_regions(self, regions: list[tuple[str, np.ndarray]]) -> tuple[np.ndarray, TokenEdges, list[int]]:
+        """The tokens of all regions end to end, and how many each has. One pass over all saves many small ones."""
+        texts, origins = zip(*regions, strict=True)
+        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+        lengths = [len(encoding) for encoding in encodings]
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32)
+        pairs = chain.from_iterable(encoding.offsets for encoding in encodings)
+        offsets = np.fromiter(chain.from_iterable(pairs), np.int32).reshape(-1, 2)
+        del encodings  # they take more memory than all that follows
+        offsets += np.repeat(np.cumsum([0, *map(len, origins[:-1])]), lengths)[:, None]
+        edges = TokenEdges.find(" ".join(texts), offsets)
+        return ids, replace(edges, offsets=np.concatenate(origins).take(edges.offsets)), lengths
 
     def room(self, question: Question) -> int:
         """How many context tokens fit in one of the question's windows."""

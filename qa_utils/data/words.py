@@ -41,11 +41,11 @@ def _kind(character: str) -> int:
 
 def character_kinds(text: str) -> np.ndarray:
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    kinds = _KINDS[codes]
+    kinds = _KINDS.take(codes)
     if not kinds.all():
         for code in np.unique(codes[kinds == UNSEEN]).tolist():
             _KINDS[code] = _kind(chr(code))
-        kinds = _KINDS[codes]
+        kinds = _KINDS.take(codes)
     return kinds
 
 
@@ -57,7 +57,8 @@ def word_edges(kinds: np.ndarray, is_label: bool = False) -> np.ndarray:
     padded = np.concatenate([[SPACE, SPACE], kinds, [SPACE, SPACE]], dtype=np.uint8, casting="unsafe")
     is_mark = padded == MARK
     if is_mark.any():  # a mark counts as the character that it sits on
-        padded = padded[np.maximum.accumulate(np.where(is_mark, 0, np.arange(len(padded))))]
+        marks = np.flatnonzero(is_mark)
+        padded[marks] = padded[::-1][_next_where(~is_mark[::-1], len(padded) - 1 - marks)]
     is_digit, is_separator = padded == DIGIT, padded == SEPARATOR
     in_number = is_digit.copy()
     in_number[1:-1] |= is_digit[:-2] & is_separator[1:-1] & is_digit[2:]
@@ -81,35 +82,33 @@ class TokenEdges:
     """Tokens as parts of answers."""
 
     offsets: np.ndarray  # (tokens, 2): without the spaces around a token, and with the accents after it
-    can_start: np.ndarray
-    can_end: np.ndarray
-    has_content: np.ndarray  # more than spaces and punctuation
+    is_edge: np.ndarray  # (tokens, 2): whether an answer can start with the token, and whether one can end with it
+    to_content: np.ndarray  # how many tokens on lies the first that has more than spaces and punctuation
 
     @classmethod
     def find(cls, text: str, offsets: np.ndarray) -> "TokenEdges":
-        kinds, places = character_kinds(text), np.arange(len(text) + 1)
-
-        def next_where(wanted: np.ndarray) -> np.ndarray:
-            return np.minimum.accumulate(np.where(np.append(wanted, True), places, len(text))[::-1])[::-1]
-
-        last_printed = np.maximum.accumulate(np.where(np.append(True, kinds != SPACE), places, 0))
+        kinds = character_kinds(text)
+        is_printed = kinds != SPACE
         starts, ends = offsets.T
-        ends = next_where(kinds != MARK)[ends]  # tokenizers that strip accents leave them out of the offsets
-        starts = np.minimum(next_where(kinds != SPACE)[starts], ends)
-        ends = np.maximum(last_printed[ends], starts)
-        edges, is_printed = word_edges(kinds), starts < ends
+        ends = _next_where(kinds != MARK, ends)  # tokenizers that strip accents leave them out of the offsets
+        starts = np.minimum(_next_where(is_printed, starts), ends)
+        ends = np.maximum(len(text) - _next_where(is_printed[::-1], len(text) - ends), starts)
+        offsets, tokens = np.column_stack([starts, ends]), np.arange(len(offsets), dtype=np.int32)
+        has_content = _next_where(kinds >= SYMBOL, starts) < ends
         return cls(
-            offsets=np.column_stack([starts, ends]),
-            can_start=is_printed & edges[starts],
-            can_end=is_printed & edges[ends],
-            has_content=next_where(kinds >= SYMBOL)[starts] < ends,
+            offsets=offsets,
+            is_edge=word_edges(kinds).take(offsets) & (starts < ends)[:, None],
+            to_content=_next_where(has_content, tokens) - tokens,
         )
 
-    @classmethod
-    def join(cls, parts: "list[TokenEdges]") -> "TokenEdges":
-        return cls(
-            offsets=np.concatenate([part.offsets for part in parts]),
-            can_start=np.concatenate([part.can_start for part in parts]),
-            can_end=np.concatenate([part.can_end for part in parts]),
-            has_content=np.concatenate([part.has_content for part in parts]),
-        )
+    def __getitem__(self, tokens: slice) -> "TokenEdges":
+        return TokenEdges(self.offsets[tokens], self.is_edge[tokens], self.to_content[tokens])
+
+
+def _next_where(wanted: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Each place, moved on to the first that is wanted, or to the end. Few have to move, so only those are searched."""
+    wanted, places = np.append(wanted, True), places.copy()
+    moving = np.flatnonzero(~wanted.take(places))
+    run_starts = np.flatnonzero(wanted[1:] & ~wanted[:-1]) + 1
+    places[moving] = run_starts[np.searchsorted(run_starts, places[moving])]
+    return places

@@ -1,6 +1,5 @@
 """Logits to spans: the exact best over all windows of a question, in memory that does not grow with the context."""
 
-import heapq
 import math
 import re
 from bisect import bisect_right
@@ -11,13 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from qa_utils.data.windows import Question
-from qa_utils.metrics import answer_words
+from qa_utils.metrics import answer_outline, answer_words
 
 LEAST_LENGTH_SPREAD = 0.3  # in log tokens: answers of one length must not rule out all others
 MOST_LENGTH_PENALTY = 10.0  # in log-likelihood: nor may any length be all but forbidden
 TOP_SPANS = 32  # the best spans, among which an answer's other wordings and occurrences are looked for
-BLOCK_ENTRIES = 1 << 18  # spans that are scored at once
+BLOCK_ENTRIES = 1 << 17  # spans that are scored at once
+ROUNDING = 1e-3  # in logits: more than a score in float32 can lie above its row's total
 LIST_CANDIDATES = 500  # the best spans, from which a list is made
+BARRED = np.float32(-np.inf)  # the logit of what is not allowed
+LOWEST = np.finfo(np.float32).min  # and a floor under all that is
 
 
 class Span(NamedTuple):
@@ -37,75 +39,105 @@ class SpanScores:
     """All allowed spans of a question. Each has its best start + end logit in any window, plus the length prior.
 
     An allowed span is whole words, holds more than punctuation, and lies in one window or, for a cell, one passage.
+    The spans form a table, with a row for each first token and a column for each length. It is never held whole.
     """
 
     def __init__(
         self, question: Question, logits: Sequence[np.ndarray], prior: np.ndarray, max_words: int | None
     ) -> None:
         """`logits` has a (window length, 2) array for each window; `prior` an entry for each allowed length."""
-        self.question, self.max_words, edges = question, max_words, question.context.edges
+        self.question, self.max_words, self.edges = question, max_words, question.context.edges
         self.runs = _logit_runs(question, logits)
-        self.run_starts = np.array([first for first, _ in self.runs])
-        self.run_stops = np.array([first + len(own) for first, own in self.runs])
-        self.prior = prior[: max(1, (self.run_stops - self.run_starts).max(initial=1))]
+        self.run_bounds = np.array([(first, first + len(own)) for first, own in self.runs])
+        self.prior = prior[: max([1, *(len(own) for _, own in self.runs)])]
+        self.least_prior = float(self.prior.min())
         if max_words:
             word_starts = [match.start() for match in re.finditer(r"\S+", question.example.context)]
-            self.words = np.searchsorted(word_starts, edges.offsets[:, 1] - 1, side="right")  # that each token ends in
-        tokens = np.arange(len(edges.offsets))
-        self.to_content = np.minimum.accumulate(np.where(edges.has_content, tokens, len(tokens))[::-1])[::-1] - tokens
-        self.block_rows = max(1, BLOCK_ENTRIES // len(self.prior))
+            self.words = np.searchsorted(word_starts, question.offsets[:, 1] - 1, side="right")  # that a token ends in
 
-        self.best_logit = self.log_total = -math.inf  # the first without the prior
-        self.block_bests: dict[int, list[Candidate]] = {}  # the best of each block, by its first row
-        for first in range(0, len(tokens), self.block_rows):
-            block = self._block(first)
-            if (best := float(block.max())) > -math.inf:
-                self.best_logit = max(self.best_logit, best)
-                block += self.prior
-                self.block_bests[first] = bests = self._best_in(block, first, 2 * TOP_SPANS)
-                block_total = bests[0].score + math.log(np.exp(block - bests[0].score).sum())
-                self.log_total = float(np.logaddexp(self.log_total, block_total))
+        self.row_totals = self._quick_row_totals()  # the log-sum-exp of each row's scores; the search fills the gaps
+        self.best_logit = -math.inf  # without the prior
+        self.best = self._search(TOP_SPANS)
+        self.log_total = -math.inf
+        if self.best:
+            self.log_total = self.best[0].score + math.log(np.exp(self.row_totals - self.best[0].score).sum())
 
-    def _block(self, first: int) -> np.ndarray:
-        """Entry [i, k] is the logit of tokens first + i to first + i + k, and -inf for a span that is not allowed."""
-        stop, width = min(first + self.block_rows, len(self.to_content)), len(self.prior)
-        block = np.full((stop - first, width), -np.inf, np.float32)
-        for run in np.flatnonzero((self.run_starts < stop) & (self.run_stops > first)).tolist():
-            origin, own = self.runs[run]
-            own, row = own[max(0, first - origin) :], max(0, origin - first)
-            rows = block[row : row + len(own)]
-            np.maximum(rows, own[: len(rows), :1] + _ahead(own[:, 1], len(rows), width, -np.inf), out=rows)
-        bare = np.flatnonzero(self.to_content[first:stop])
-        block[bare] = np.where(np.arange(width) < self.to_content[first + bare, None], -np.inf, block[bare])
+    def _quick_row_totals(self) -> np.ndarray:
+        """The totals that a convolution gives, for far less than scoring the rows costs; inf for the others."""
+        can_start, width = self.edges.is_edge[:, 0], len(self.prior)
+        if self.max_words or not len(can_start):
+            return np.where(can_start, np.inf, -np.inf)
+        totals, run_counts = np.zeros(len(can_start)), np.zeros(len(can_start), int)
+        weights = np.exp(self.prior, dtype=float)
+        with np.errstate(all="ignore"):
+            for first, own in self.runs:
+                starts, ends = np.exp(own, dtype=float).T
+                totals[first : first + len(own)] = np.log(starts * np.correlate(ends, weights, "full")[width - 1 :])
+                run_counts[first : first + len(own)] += 1
+        # It cannot take the best of two windows, leave out spans of bare punctuation, or hold huge logits.
+        is_exact = (run_counts == 1) & (self.edges.to_content == 0) & np.isfinite(totals)
+        return np.where(can_start, np.where(is_exact, totals, np.inf), -np.inf)
+
+    def _search(self, count: int) -> list[Candidate]:
+        """The best spans, and of equals the first. No span outscores its row's total, so most rows need no scoring."""
+        totals, width = self.row_totals, len(self.prior)
+        block_rows, is_left = max(1, BLOCK_ENTRIES // width), totals > -np.inf
+        scores, places = np.empty(0, np.float32), np.empty(0, int)
+        floor = _floor(totals[totals < np.inf], count)  # a first guess
+        while len(rows := (is_left & (totals >= floor)).nonzero()[0]):
+            is_left[rows] = False
+            for first in range(0, len(rows), block_rows):
+                new_scores, new_places = self._score_rows(rows[first : first + block_rows], count)
+                scores, places = np.concatenate([scores, new_scores]), np.concatenate([places, new_places])
+                best = np.lexsort([places, -scores])[:count]
+                scores, places = scores[best], places[best]
+            # Another row matters if it may hold one of the best spans or, once the prior is taken off, the best logit.
+            floor = min(_floor(scores, count), self.best_logit + self.least_prior) - ROUNDING
+        (firsts, columns), (starts, ends) = np.divmod(places, width), self.edges.offsets.T
+        return list(map(Candidate, scores.tolist(), starts[firsts].tolist(), ends[firsts + columns].tolist()))
+
+    def _score_rows(self, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The best scores in these rows, and their places as row * width + column. Sets their totals on the way."""
+        block, width = self._block(rows), len(self.prior)
+        self.best_logit = max(self.best_logit, float(block.max()))
+        block += self.prior
+        flat, row_bests = block.ravel(), block.max(1, initial=LOWEST)
+        best = (flat >= _floor(row_bests, count)).nonzero()[0]  # sorting all entries would cost more than the rest
+        best = best[flat[best] >= _floor(flat[best], count)]
+        scores, (row, column) = flat[best], np.divmod(best, width)
+
+        block -= row_bests[:, None]
+        sums = np.einsum("rc->r", np.exp(block, out=block))  # at least 1, unless the whole row is barred
+        self.row_totals[rows] = row_bests + np.log(np.maximum(sums, 1))
+        return scores, rows[row] * width + column
+
+    def _block(self, rows: np.ndarray) -> np.ndarray:
+        """Entry [i, k] is the logit of tokens rows[i] to rows[i] + k, and -inf for a span that is not allowed."""
+        width = len(self.prior)
+        block = np.full((len(rows), width), BARRED)
+        begins, stops = rows.searchsorted(self.run_bounds).T
+        for run in (begins < stops).nonzero()[0].tolist():
+            (first, own), part = self.runs[run], slice(begins[run], stops[run])
+            (starts, ends), own_rows = own.T, rows[part] - first
+            sums = _ahead(ends, own_rows, width, BARRED)
+            sums += starts[own_rows][:, None]
+            np.fmax(block[part], sums, out=block[part])  # which also bars a NaN
+        to_content = self.edges.to_content[rows]
+        short = block[:, : to_content.max()]  # only these can be all punctuation
+        short[np.arange(short.shape[1]) < to_content[:, None]] = BARRED
         if self.max_words:
-            words = self.words[first:]
-            block[_ahead(words, len(block), width, 0) - words[: len(block), None] >= self.max_words] = -np.inf
+            block[_ahead(self.words, rows, width, 0) >= self.words[rows, None] + self.max_words] = BARRED
         return block
 
-    def _best_in(self, block: np.ndarray, first: int, count: int) -> list[Candidate]:
-        """Sorting all entries would cost more than the rest of decoding."""
-        row_bests = block.max(1)
-        rows = np.sort(np.argsort(-row_bests, kind="stable")[:count])  # the best entries lie in as many rows at most
-        flat = block[rows].ravel()
-        floor = np.partition(flat, max(0, flat.size - count))[max(0, flat.size - count)]
-        top = np.flatnonzero(flat >= floor if floor > -np.inf else flat > floor)
-        top = top[np.argsort(-flat[top], kind="stable")[:count]]
-        firsts, offsets = first + rows[top // block.shape[1]], self.question.offsets
-        starts, ends = offsets[firsts, 0], offsets[firsts + top % block.shape[1], 1]
-        return list(map(Candidate, flat[top].tolist(), starts.tolist(), ends.tolist()))
-
-    def _ranked_in(self, first: int) -> Iterator[Candidate]:
-        best, count, done = self.block_bests[first], 2 * TOP_SPANS, 0
+    def ranked(self) -> Iterator[Candidate]:
+        """Best first."""
+        best, count, done = self.best, TOP_SPANS, 0
         while True:
             yield from best[done:]
             if len(best) < count:
                 return
             done, count = count, 8 * count
-            best = self._best_in(self._block(first) + self.prior, first, count)
-
-    def ranked(self) -> Iterator[Candidate]:
-        """Best first."""
-        return heapq.merge(*map(self._ranked_in, self.block_bests), key=lambda candidate: -candidate.score)
+            best = self._search(count)
 
     def span(self, candidate: Candidate) -> Span:
         """With its softmax probability among all allowed spans."""
@@ -115,25 +147,30 @@ class SpanScores:
 
 def _logit_runs(question: Question, logits: Sequence[np.ndarray]) -> list[tuple[int, np.ndarray]]:
     """The stretches of tokens that a span may lie in, each with its first token and its (tokens, 2) logits."""
-    edges = question.context.edges
-    barred = np.where(np.column_stack([edges.can_start, edges.can_end]), np.float32(0), np.float32(-np.inf))
+    is_edge = question.context.edges.is_edge
     runs = [
-        (window.first_token, own[window.context] + barred[window.first_token :][: window.context_length])
+        (window.first_token, np.where(is_edge[window.tokens], own[window.context], BARRED))
         for window, own in zip(question.windows, logits, strict=True)
     ]
     if not question.example.is_cell:
         return runs
-    best = np.full(barred.shape, -np.inf, np.float32)  # a clause may start in one window and end in another
+    best = np.full(is_edge.shape, BARRED)  # a clause may start in one window and end in another
     for first, own in runs:
         np.maximum(best[first : first + len(own)], own, out=best[first : first + len(own)])
     return [(first, best[first:stop]) for first, stop in question.context.regions]
 
 
-def _ahead(values: np.ndarray, rows: int, width: int, fill: float) -> np.ndarray:
-    """Row i holds values i to i + width - 1."""
-    padded = np.full(rows + width - 1, fill, values.dtype)
-    padded[: len(values)] = values[: len(padded)]
-    return np.ndarray((rows, width), values.dtype, padded, strides=padded.strides * 2)
+def _floor(values: np.ndarray, count: int) -> float:
+    """What the `count` highest values reach, and a barred one does not. `np.partition` is slow on many equal values."""
+    return float(max(np.sort(values)[-count], LOWEST) if len(values) >= count else LOWEST)
+
+
+def _ahead(values: np.ndarray, rows: np.ndarray, width: int, fill: float | np.floating) -> np.ndarray:
+    """For each of the rows, which ascend, the `width` values from there on."""
+    reached = values[rows[0] : rows[-1] + width]
+    padded = np.empty(len(reached) + width, values.dtype)
+    padded[: len(reached)], padded[len(reached) :] = reached, fill
+    return np.ndarray((len(reached), width), values.dtype, padded, strides=padded.strides * 2)[rows - rows[0]]
 
 
 def fit_answer_lengths(tokens: np.ndarray) -> list[float] | None:
@@ -163,13 +200,17 @@ def best_spans(scores: SpanScores, count: int) -> list[Span]:
 
 def probability_of(answers: Sequence[Span], scores: SpanScores) -> float:
     """The probability of all the likely spans that would be scored as one of these answers."""
-    wanted, total = [answer_words(span.answer) for span in answers], 0.0
-    for candidate in islice(scores.ranked(), TOP_SPANS * len(answers)):
-        span = scores.span(candidate)
-        if span.score < 1e-3 * answers[0].score:
+    wanted, outlines = (
+        [answer_words(span.answer) for span in answers],
+        {answer_outline(span.answer) for span in answers},
+    )
+    context, least, total = scores.question.example.context, 1e-3 * answers[0].score, 0.0
+    for score, start, end in islice(scores.ranked(), TOP_SPANS * len(answers)):
+        if (probability := math.exp(score - scores.log_total)) < least:
             break
-        if answer_words(span.answer) in wanted:
-            total += span.score
+        text = context[start:end]
+        if answer_outline(text) in outlines and answer_words(text) in wanted:
+            total += probability
     return min(1.0, max(total, answers[0].score))
 
 
