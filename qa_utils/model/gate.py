@@ -46,9 +46,8 @@ class GateHead(nn.Module):
         for parameter in output.parameters():
             nn.init.zeros_(parameter)  # start from equal weights
         self.steps = nn.Sequential(*hidden, output)
-        self.detectors: dict[
-            int, NoveltyDetector
-        ] = {}  # by the domain's number; a domain without one takes any question
+        # By the domain's number. A domain without one takes any question.
+        self.detectors: dict[int, NoveltyDetector] = {}
 
     def standardize_on(self, features: Tensor) -> None:
         features = features[:: len(features) // SAMPLED_FOR_SCALE + 1]
@@ -122,15 +121,17 @@ class Gate:
         """A question about several documents gets their mean probabilities, and is familiar if half of them are."""
         read = [gate_windows(question) for question in questions]
         counts = [len(own) for own in read]
-        rows = window_rows(self.network, [window for own in read for window, _ in own])
-        lengths = torch.tensor([length for own in read for _, length in own])
+        windows = [window for own in read for window, _ in own]
+        rows = window_rows(self.network, windows)
+        tokens = torch.tensor([window.context_length for window in windows])
+        characters = torch.tensor([length for own in read for _, length in own])
         logits = self.head(rows) if self.head else rows
         probabilities = torch.stack([own.mean(0) for own in logits.softmax(1).split(counts)])
         likeliest = probabilities.argmax(1).repeat_interleave(torch.tensor(counts))
         familiar = torch.ones(len(rows), dtype=torch.bool)
         for domain, detector in self.head.detectors.items() if self.head else ():
             chosen = likeliest == domain
-            familiar[chosen] = detector.is_familiar(rows[chosen], lengths[chosen])
+            familiar[chosen] = detector.is_familiar(rows[chosen], tokens[chosen], characters[chosen])
         return [
             GatePrediction(dict(zip(self.settings.domains, row, strict=True)), 2 * int(own.sum()) >= len(own))
             for row, own in zip(probabilities.tolist(), familiar.split(counts), strict=True)

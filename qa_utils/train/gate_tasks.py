@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qa_utils.cli import log
 from qa_utils.data.windows import Window, Windower
 from qa_utils.errors import UserError
 from qa_utils.files import cache_dir
@@ -21,11 +20,12 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import Checkpoint
 from qa_utils.model.encoder import Network, Top, for_inference
 from qa_utils.model.gate import GateHead, GatePrediction, window_rows
-from qa_utils.model.novelty import FEWEST_CONTEXTS, MOST_QUESTIONS, POOLED_PARTS, NoveltyDetector
+from qa_utils.model.novelty import POOLED_PARTS
 from qa_utils.model.trunk import fingerprint
 from qa_utils.predict.mixture import Mixture, expert_logits
 from qa_utils.runtime import map_in_parallel
 from qa_utils.train.dataset import TrainingSet
+from qa_utils.train.guard import fit_detectors
 from qa_utils.train.loop import Task
 from qa_utils.train.losses import question_loss
 
@@ -62,11 +62,14 @@ def head_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, windo
     def encode(items: Sequence[int]) -> list[Tensor]:
         return _rows(encoder, [data[item][0] for item in items])
 
+    def encode_windows(windows: Sequence[Window]) -> Tensor:
+        return torch.stack(list(map_in_parallel(lambda part: _rows(encoder, part), windows, "guard")))
+
     def prepare() -> None:
         for item, row in enumerate(map_in_parallel(encode, range(len(features)), "gate")):
             features[item] = row
         head.standardize_on(features)
-        head.detectors = _novelty_detectors(features, data, domains)
+        head.detectors = fit_detectors(features, data, domains, windower, encode_windows)
 
     def losses(model: nn.Module, items: Sequence[int]) -> Tensor:
         logits = model(features[list(items)].to(device))
@@ -136,27 +139,6 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
     blended_weights = [fingerprint(part) for expert in experts for part in expert.network.modules()]
     identity = data.identity | {"experts' weights": blended_weights, "starting head": fingerprint(head)}
     return Task(head, data.sizes, losses, evaluate, data.metric, _saver(checkpoint, head), identity, prepare=prepare)
-
-
-def _novelty_detectors(features: Tensor, data: TrainingSet, domains: list[str]) -> dict[int, NoveltyDetector]:
-    # An augmented copy lies beside its original, and would make the domain look tighter than it is.
-    originals = {
-        at: [item for item, name in enumerate(data.domains) if name == domain and data.contexts[item] is not None]
-        for at, domain in enumerate(domains)
-    }
-    chosen = {at: items[:: len(items) // MOST_QUESTIONS + 1] for at, items in originals.items() if items}
-    means = {at: features[items].mean(0) for at, items in chosen.items()}
-    detectors = {}
-    for at, items in chosen.items():
-        others = [mean for other, mean in means.items() if other != at]
-        lengths = torch.tensor([data.document_lengths[item] for item in items])
-        if detector := NoveltyDetector.fit(
-            features[items], lengths, [data.contexts[item] or "" for item in items], others
-        ):
-            detectors[at] = detector
-        else:
-            log(f"{domains[at]} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")
-    return detectors
 
 
 def _rows(network: Network, windows: Sequence[Window]) -> list[Tensor]:

@@ -1,0 +1,92 @@
+"""Fit a gate's novelty detectors, on windows of every length, so that a text's length does not make it unknown."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qa_utils.cli import log
+from qa_utils.data.windows import Window, Windower
+from qa_utils.model.novelty import NoveltyDetector
+from qa_utils.train.dataset import TrainingSet
+from qa_utils.train.general_texts import GENERAL_TEXTS
+
+MOST_QUESTIONS = 256  # of a domain, which bounds its detector's size and cost
+FEWEST_CONTEXTS = 8  # a detector from fewer can turn away most of its own domain
+FOLDS = 8
+RESIZED_COPIES = 64  # of a domain's windows
+SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of a copy's context, as shares of a whole window
+
+
+def fit_detectors(
+    features: Tensor,
+    data: TrainingSet,
+    domains: list[str],
+    windower: Windower,
+    encode: Callable[[Sequence[Window]], Tensor],
+) -> dict[int, NoveltyDetector]:
+    """By the domain's number. `features` has a row for each question of `data`, and `encode` gives more such rows."""
+    detectors, general = {}, None
+    for number, domain in enumerate(domains):
+        # An augmented copy lies beside its original, and would make the domain look tighter than it is.
+        items = [item for item, name in enumerate(data.domains) if name == domain and data.contexts[item] is not None]
+        items = items[:: len(items) // MOST_QUESTIONS + 1]
+        contexts = [str(data.contexts[item]) for item in items]
+        if len(set(contexts)) < FEWEST_CONTEXTS:
+            log(f"{domain} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")
+            continue
+        if general is None:
+            general = encode(general_windows(windower))
+        windows, folds = [data[item][0] for item in items], neighbour_folds(contexts)
+        copies, copy_folds = resized_copies(windows, contexts, folds, windower)
+        detectors[number] = NoveltyDetector.fit(
+            features=torch.cat([features[items], encode(copies)]),
+            tokens=torch.tensor([window.context_length for window in windows + copies]),
+            folds=torch.tensor(folds + copy_folds),
+            general=general,
+        )
+    return detectors
+
+
+def neighbour_folds(contexts: Sequence[str]) -> list[int]:
+    """Neighbours in a file often come from one source, so they are held out together."""
+    places = {context: place for place, context in enumerate(dict.fromkeys(contexts))}
+    return [places[context] * FOLDS // len(places) for context in contexts]
+
+
+def resized_copies(
+    windows: Sequence[Window], contexts: Sequence[str], folds: Sequence[int], windower: Windower
+) -> tuple[list[Window], list[int]]:
+    """Copies of some windows, cut short or continued with other contexts of the same fold, and the fold of each."""
+    copies, copy_folds = [], []
+    for number in range(RESIZED_COPIES):
+        source = number * len(windows) // RESIZED_COPIES
+        parts: dict[str, Window] = {}
+        for at in [*range(source, len(windows)), *range(source)]:
+            if folds[at] == folds[source]:
+                parts.setdefault(contexts[at], windows[at])
+        copies.append(_joined(list(parts.values()), SIZES[number % len(SIZES)], windower))
+        copy_folds.append(folds[source])
+    return copies, copy_folds
+
+
+def general_windows(windower: Windower) -> list[Window]:
+    """Each general text in each size, continued with those after it."""
+    windows = []
+    for pair in GENERAL_TEXTS:
+        question, context = windower.tokenize(pair)
+        prefix = (windower.opening + question + windower.separator)[: windower.max_seq_length // 2]
+        windows.append(Window(np.array(prefix + context), len(prefix), len(context), 0, windower.context_type))
+    return [_joined(windows[at:] + windows[:at], size, windower) for size in SIZES for at in range(len(windows))]
+
+
+def _joined(windows: Sequence[Window], size: float, windower: Windower) -> Window:
+    """The first window's question, and the start of all the windows' contexts, end to end."""
+    first = windows[0]
+    room = windower.max_seq_length - first.context_start - len(windower.closing)
+    context = np.concatenate([window.input_ids[window.context] for window in windows])
+    context = context[: min(room, round(size * windower.max_seq_length))]
+    input_ids = np.concatenate([first.input_ids[: first.context_start], context, windower.closing], dtype=np.int32)
+    return replace(first, input_ids=input_ids, context_length=len(context), trunk_outputs={})
