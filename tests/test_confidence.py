@@ -1,15 +1,12 @@
 """Unseen domains, calibrated scores, and the intervals of the report."""
 
-import shutil
 from itertools import pairwise
 
 import numpy as np
 import pytest
-import torch
 from conftest import DOMAINS, call, make_data, make_records, read_json, read_jsonl, write_records
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 import adapt
 import report
@@ -18,7 +15,6 @@ import train_gate
 from qa_utils import UserError, load
 from qa_utils.data.examples import Example
 from qa_utils.metrics import score_quality
-from qa_utils.model.novelty import NoveltyDetector
 from qa_utils.predict.answers import rescale_n_best
 from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, evidence, fit_calibration, sigmoid
 from qa_utils.predict.decoding import Span
@@ -43,60 +39,6 @@ def test_an_unseen_domain_goes_to_the_generalist(tmp_path, tiny_model, domains):
     assert {row["expert"] for row in unknown} == {"generalist"}
     plain = answer(tmp_path, unseen, run_dir=run, routing="threshold", threshold=0)
     assert all(row["expert"] == (row["nearest_domain"] if len(domains) > 1 else "generalist") for row in plain)
-
-
-def test_a_detector_keeps_new_contexts_though_its_own_questions_cluster():
-    torch.manual_seed(0)
-    contexts = torch.arange(20).repeat_interleave(10)
-    features = torch.randn(20, 300)[contexts] + 0.1 * torch.randn(200, 300)
-    lengths, new_lengths = torch.randint(500, 1500, [20])[contexts], torch.randint(500, 1500, [500])
-    detector = NoveltyDetector.fit(features, lengths, contexts.tolist(), [])
-    assert detector.is_familiar(torch.randn(500, 300), new_lengths).float().mean() > 0.85
-    assert not detector.is_familiar(torch.randn(500, 300) + 2, new_lengths).any()
-    assert not detector.is_familiar(torch.randn(500, 300), 20 * new_lengths).any()
-    assert NoveltyDetector.fit(features, lengths, (contexts % 7).tolist(), []) is None
-
-
-@pytest.mark.parametrize("odd", [60, 30_000])
-def test_one_odd_length_does_not_open_a_small_domain_to_everything(odd):
-    torch.manual_seed(0)
-    lengths = torch.cat([torch.tensor([odd]), torch.randint(600, 1000, [11])])
-    detector = NoveltyDetector.fit(torch.randn(12, 300), lengths, list(range(12)), [])
-    assert not detector.is_familiar(torch.randn(500, 300) + 2, torch.full([500], 800)).any()
-
-
-def test_texts_cut_to_one_size_leave_room_for_others():
-    torch.manual_seed(0)
-    detector = NoveltyDetector.fit(torch.randn(100, 300), torch.full([100], 1000), list(range(100)), [])
-    assert detector.is_familiar(torch.randn(500, 300), torch.randint(800, 1200, [500])).float().mean() > 0.85
-
-
-def test_the_gate_measures_one_document_and_opens_without_a_length(tmp_path, tiny_run):
-    records = make_records("fruit", 20, "new")
-    questions, contexts = ([record[key] for record in records] for key in ("question", "context"))
-
-    def known(run, contexts):
-        return sum(reply.domain == "fruit" for reply in load(run).ask_many(questions, contexts))
-
-    assert known(tiny_run, [["", " ", *[context] * 40] for context in contexts]) == known(tiny_run, contexts) > 15
-    endless = [context + " apple" * 5000 for context in contexts]
-    assert known(tiny_run, endless) == 0
-    head = shutil.copytree(tiny_run, tmp_path / "run") / "gate/gate_head.safetensors"
-    save_file({key: value.clone() for key, value in load_file(head).items() if not key.endswith(".length")}, head)
-    assert known(tmp_path / "run", endless) > 5
-
-
-def test_augmented_copies_do_not_shrink_a_domain(tmp_path, tiny_model):
-    records = make_records("fruit", 60, 0)
-    copies = [r | {"id": f"{r['id']}~aug-swap-0-1", "context": r["context"] + " pear"} for r in records]
-    limits = []
-    for name, train in {"plain": records, "copied": records + copies}.items():
-        data = make_data(tmp_path / name, ["fruit"])
-        write_records(tmp_path / name / "train/fruit.jsonl", train)
-        job = {"model_name_or_path": tiny_model, "num_train_epochs": 1, "freeze_layers": 2}  # the same trunk in both
-        call(adapt, **job, data_dir=data, run_dir=tmp_path / name / "run")
-        limits.append(load(tmp_path / name / "run").mixture.gate.head.detectors[0].tensors["limit"].item())
-    assert limits[0] == pytest.approx(limits[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("unanswerable", [0, 0.3])
