@@ -16,6 +16,7 @@ from qa_utils.run_dir import (
     GATE,
     GATE_HEAD_FILE,
     GENERALIST,
+    PROBE_FILE,
     RESULTS,
     SCORES,
     SELECTOR_FILE,
@@ -37,6 +38,7 @@ MODEL_FILES = (
     "model-*.safetensors",
     "tokenizer.json",
     GATE_HEAD_FILE,
+    PROBE_FILE,
     "readout.safetensors",
 )
 LABEL_TEXT_FILES = {

@@ -25,7 +25,7 @@ from qa_utils.data.examples import Example
 from qa_utils.data.windows import Windower
 from qa_utils.data.words import is_whole
 from qa_utils.predict.decoding import SpanScores, best_spans
-from qa_utils.predict.mixture import PROBE_CONTEXT, expert_logits
+from qa_utils.predict.mixture import SILENT_CONTEXT, expert_logits
 
 QUESTION = "what colour is the plum ?"
 PIECES = ["▁", "▁apple", "▁pear", "▁red", "▁plum", "▁what", *"abcdefghijklmnopqrstuvwxyz?."]
@@ -131,7 +131,7 @@ def test_segment_ids_are_the_tokenizers_own(tmp_path, family):
     (expert,) = load(tmp_path, mixed_precision="no").mixture.experts.values()
     (window,) = expert.windower([Example("0", "what ?", "red plum")])[0].windows
     expected = torch.stack([output.start_logits[0], output.end_logits[0]], -1).detach()
-    np.testing.assert_allclose(expert_logits([expert], [window])[window][0], expected, atol=1e-4)
+    np.testing.assert_allclose(expert_logits([expert.network], [window])[window][0], expected, atol=1e-4)
 
 
 def forget_settings(folder):
@@ -143,7 +143,7 @@ def forget_settings(folder):
 
 @pytest.mark.parametrize("unanswerable", [0, 0.4])
 def test_a_model_from_elsewhere_abstains_exactly_if_it_was_trained_to(tmp_path, unanswerable):
-    data = make_data(tmp_path / "data", ["fruit"], train=80, unanswerable=unanswerable, words=PROBE_CONTEXT.split())
+    data = make_data(tmp_path / "data", ["fruit"], train=80, unanswerable=unanswerable, words=SILENT_CONTEXT.split())
     start = make_model(tmp_path / "start", max_position_embeddings=512)
     job = {"loss": "window", "max_seq_length": 512, "freeze_layers": 0, "learning_rate": 1e-2}  # as SQuAD's models are
     call(train_qa, **job, data_dir=data, model_name_or_path=start, output_dir=tmp_path / "model")

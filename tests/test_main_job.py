@@ -80,7 +80,9 @@ def test_every_checkpoint_gives_the_same_logits_in_plain_transformers(tiny_run):
     for name, expert in load(tiny_run, mixed_precision="no").mixture.experts.items():
         (window,) = expert.windower([Example("0", QUESTION, CONTEXT)])[0].windows
         folder = tiny_run / (name if name == "generalist" else f"experts/{name}")
-        np.testing.assert_allclose(expert_logits([expert], [window])[window][0], stock_logits(folder), atol=1e-4)
+        np.testing.assert_allclose(
+            expert_logits([expert.network], [window])[window][0], stock_logits(folder), atol=1e-4
+        )
 
 
 def test_the_trunk_is_shared_and_runs_once_per_window(tiny_run, tiny_model):

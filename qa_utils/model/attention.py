@@ -1,6 +1,6 @@
 """Attention over packed windows, and a dropout that is cheap on a CPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,15 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.flash import FixedPack, attend_flash
 
 
+class PickedTokens(NamedTuple):
+    """A pack of some tokens of each window. They attend to the keys and values given here, else to each other."""
+
+    counts: list[int]
+    lengths: list[int]  # of each window's keys
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+
 def packed_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -17,7 +26,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    pack: Batch | FixedPack,
+    pack: Batch | FixedPack | PickedTokens,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -27,17 +36,28 @@ def packed_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if isinstance(pack, FixedPack):
         return attend_flash(pack, query, key, value, scaling, dropout, sliding_window)[None], None
+    if isinstance(pack, PickedTokens):
+        if pack.keys is not None and pack.values is not None:
+            key, value = (states.unflatten(1, query.shape[1:]) for states in (pack.keys, pack.values))
+        return attend_one_by_one(pack, query, key, value, scaling, dropout, sliding_window)[None], None
     attend = attend_one_by_one if query.device.type == "cpu" else attend_padded
     return attend(pack, query, key, value, scaling, dropout, sliding_window)[None], None
 
 
 def attend_one_by_one(
-    pack: Batch, query: Tensor, key: Tensor, value: Tensor, scaling: float, dropout: float, reach: int | None
+    pack: Batch | PickedTokens,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scaling: float,
+    dropout: float,
+    reach: int | None,
 ) -> Tensor:
     """On a CPU one window's scores stay in cache. Plain products beat the fused kernel in bf16, and with dropout."""
     is_fused = query.dtype == torch.float32 and not dropout and not reach
     outputs = []
-    for states in zip(*(tokens.split(pack.lengths) for tokens in (query, key, value)), strict=True):
+    counts = pack.counts if isinstance(pack, PickedTokens) else pack.lengths
+    for states in zip(query.split(counts), key.split(pack.lengths), value.split(pack.lengths), strict=True):
         queries, keys, values = (tokens.transpose(0, 1) for tokens in states)
         if is_fused:
             output = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scaling)[0]

@@ -22,7 +22,7 @@ from qa_utils.run_dir import (
     is_finished_model,
 )
 
-FORMAT_VERSION = 3  # 1 lacks answer_lengths and a gate's check of length; 2 lacks the settings after `prompt`
+FORMAT_VERSION = 4  # 1 lacks answer_lengths, 2 the settings after `prompt`, and 3 has_probe
 LEAST_ANSWER_LIMIT = 64  # tokens: a hundred short training answers do not prove that no answer is longer
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",
@@ -53,6 +53,7 @@ class Settings:
     has_selector: bool = False  # trained on a sheet: the folder holds SELECTOR_FILE, and the model can list answers
     learned_contexts: list[str] = field(default_factory=list)  # hashes of held-out contexts that it has since learned
     base_model: str | None = None  # the Hub model that it descends from
+    has_probe: bool = False  # the folder holds PROBE_FILE, so the model can be skimmed
 
 
 @dataclass

@@ -112,6 +112,13 @@ class PackedLayers(nn.Module):
         self.encoder: Any = encoder if stop is None else _view(encoder, "final_norm", nn.Identity())
         self.is_compiled = False
 
+    @property
+    def stack(self) -> nn.ModuleList:
+        return self.encoder.get_submodule(LAYERS[self.encoder.config.model_type])
+
+    def without_last(self, count: int) -> nn.Module:
+        return _view(self, f"encoder.{LAYERS[self.encoder.config.model_type]}", self.stack[:-count])
+
     def forward(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
         if hidden is None:
             inputs = {"input_ids": batch.input_ids[None], **_token_types(self.encoder, batch.token_type_ids[None])}

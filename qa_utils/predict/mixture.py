@@ -21,9 +21,9 @@ from qa_utils.predict.answers import Answer, decode
 from qa_utils.predict.routing import Router
 from qa_utils.run_dir import GENERALIST
 
-PROBE_CONTEXT = "The bakery on Mill Lane opens at seven. Its ovens were replaced in 2015, and it sells rye bread."
+SILENT_CONTEXT = "The bakery on Mill Lane opens at seven. Its ovens were replaced in 2015, and it sells rye bread."
 CONTROL = Example("", "What colour is the door?", "The door is green.")
-PROBE_QUESTIONS = ("Who won the chess match?", "How deep is the lake?", "Which planet has the most moons?")
+UNANSWERED_QUESTIONS = ("Who won the chess match?", "How deep is the lake?", "Which planet has the most moons?")
 
 
 @dataclass
@@ -32,13 +32,14 @@ class Expert:
     windower: Windower
     settings: Settings
     selector: Selector = field(default_factory=Selector)
+    skimming: Network | None = None  # a quicker form of `network`
 
 
-def expert_logits(experts: Sequence[Expert], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
+def expert_logits(networks: Sequence[Network], windows: Sequence[Window]) -> dict[Window, np.ndarray]:
     """For each window, (experts, tokens, 2) logits. A trunk that the experts share runs once."""
     packs, order = [], list[Window]()
-    for batch in batches(windows, experts[0].network.device):
-        packs.append(torch.stack([expert.network(batch) for expert in experts]))
+    for batch in batches(windows, networks[0].device):
+        packs.append(torch.stack([network(batch) for network in networks]))
         order += batch.windows
         for window in batch.windows:
             window.trunk_outputs.clear()
@@ -90,13 +91,16 @@ class Mixture:
         weights = [self.router.weights(prediction) for prediction in predictions]
         routes = defaultdict(list)
         for index, route in enumerate(weights):
-            routes[tuple(route)].append(index)
+            # A probe knows only its own model and kind of text, and a cell's list needs more than the likeliest tokens.
+            may_skim = len(route) == 1 and predictions[index].is_familiar and not examples[index].is_cell
+            routes[tuple(route), may_skim].append(index)
 
         answers = {}
-        for names, indices in routes.items():
+        for (names, may_skim), indices in routes.items():
             experts = [self.experts[name] for name in names]
             questions = windowed(experts[0].windower)
-            logits = expert_logits(experts, [window for index in indices for window in questions[index].windows])
+            networks = [expert.skimming if may_skim and expert.skimming else expert.network for expert in experts]
+            logits = expert_logits(networks, [window for index in indices for window in questions[index].windows])
             for index in indices:
                 own = [logits[window] for window in questions[index].windows]
                 answers[index] = self.decode(questions[index], own, weights[index], predictions[index])
@@ -130,7 +134,9 @@ def learned_to_abstain(expert: Expert) -> bool:
     """Nothing in a model's files tells whether it was trained on SQuAD 2.0, so ask it what its text does not say."""
     mixture = Mixture({GENERALIST: expert}, None, AnswerOptions(null_score_diff_threshold=0, n_best_size=1))
     try:
-        control, *answers = mixture.answer([CONTROL, *(Example("", text, PROBE_CONTEXT) for text in PROBE_QUESTIONS)])
+        control, *answers = mixture.answer(
+            [CONTROL, *(Example("", text, SILENT_CONTEXT) for text in UNANSWERED_QUESTIONS)]
+        )
     except UserError:  # the windows are too short for these questions
         return False
     # A model that also gives up on the easy question is only confused.

@@ -91,7 +91,9 @@ def mlp_task(checkpoint: Checkpoint, encoder: Network, data: TrainingSet, window
     def outputs(items: Sequence[Sequence[Window]]) -> list[tuple[Tensor, list[np.ndarray]]]:
         features = _rows(encoder, [windows[0] for windows in items])
         with torch.no_grad():
-            logits = expert_logits(experts, [window for windows in items for window in windows])
+            logits = expert_logits(
+                [expert.network for expert in experts], [window for windows in items for window in windows]
+            )
         return [(row, [logits[window] for window in windows]) for row, windows in zip(features, items, strict=True)]
 
     bounds = np.cumsum([0, *data.sizes])

@@ -21,6 +21,7 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
 from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
 from qa_utils.model.int8 import to_int8
+from qa_utils.model.skim import Probe, to_skimming
 from qa_utils.model.trunk import fingerprint
 from qa_utils.options import TrainingOptions
 from qa_utils.predict.answers import Answer
@@ -32,6 +33,7 @@ from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.train.dataset import TrainingSet
 from qa_utils.train.loop import Task
 from qa_utils.train.losses import LOSS_NAMES, Loss
+from qa_utils.train.probe import fit_probe
 
 LEAST_OVERLAP = 32  # tokens
 FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
@@ -109,13 +111,22 @@ def span_task(
     dev_dtype = torch.float32 if is_int8 else dtype
     dev_trunk = trunk if dev_dtype == dtype else make_trunk(checkpoint.model, depth, device, dev_dtype)
 
-    @torch.inference_mode()
-    def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
+    probes: dict[str, Probe | None] = {}  # by the weights that they were fitted to
+
+    def answering(tried: Top) -> Network:
         network = Network(dev_trunk, for_inference(copy.deepcopy(tried), device, dev_dtype), device)
-        if is_int8:
-            network = to_int8(network, windower)
+        return to_int8(network, windower) if is_int8 else network
+
+    def probe_for(tried: Top) -> Probe | None:
+        if (key := fingerprint(tried)) not in probes:
+            probes[key] = fit_probe(answering(tried), data, checkpoint.model.config.hidden_size)
+        return probes[key]
+
+    def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
+        probe, network = probe_for(tried), answering(tried)
         # A threshold that is never reached leaves every best span, with its margin, for the fit.
-        expert = Expert(network, windower, replace(settings, null_threshold=math.inf), data.selector)
+        settings = replace(settings, null_threshold=math.inf)
+        expert = Expert(network, windower, settings, data.selector, skimming=to_skimming(network, probe))
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
         return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain)
 
@@ -149,7 +160,9 @@ def span_task(
     def save(folder: Path, results: dict[str, Any]) -> None:
         kept = settings if results["epoch"] else start_settings
         kept = replace(kept, null_threshold=results.get("null_threshold"), calibration=results["calibration"])
-        checkpoint.save(folder, kept, data.selector if data.has_cells else None)
+        if probe := probe_for(top):
+            probe.save(folder)
+        checkpoint.save(folder, replace(kept, has_probe=probe is not None), data.selector if data.has_cells else None)
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": LOSS_NAMES[loss]}
     return Task(top, data.sizes, losses, evaluate, data.metric, save, identity | {"freeze_layers": depth}, review)
