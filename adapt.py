@@ -114,7 +114,6 @@ class Options:
             threshold=self.threshold,
             max_answer_words=self.max_answer_words,
             mixed_precision=self.training.mixed_precision,
-            torch_compile=self.training.torch_compile,
         )
 
 

@@ -60,8 +60,6 @@ class Options:
     batch_tokens: tuple[int, ...] = (512, 2048)
     """Each stock contender but plain answers with whichever of these is fastest for it. On a GPU, try 65536."""
     max_seq_length: int = 384
-    torch_compile: bool = False
-    """Pass this flag to our scripts."""
     cpu_time: bool = False
     """Count the processor's time instead of the clock's. For a busy machine, with OMP_NUM_THREADS=1."""
 
@@ -110,8 +108,6 @@ class Benchmark:
         if contender in ("ask", "ask_many"):
             manner = ["--one_by_one"] if contender == "ask" else []
             return [REPO / "benchmarks/asking.py", *flags, "--model_name_or_path", self.reader, *manner]
-        if options.torch_compile:
-            flags.append("--torch_compile")
         if work == "adapt":
             return [REPO / "adapt.py", *flags, *start]
         if work == "train":

@@ -15,8 +15,7 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from benchmarks.stock_engines import Engine, Model, load_converted
-from qa_utils.model.batches import pack_tokens
-from qa_utils.model.flash import upload
+from qa_utils.model.batches import pack_tokens, upload
 from qa_utils.runtime import pick_dtype
 
 Record = dict[str, Any]  # with a question and a context

@@ -129,8 +129,6 @@ class TrainingOptions:
     seed: int = 0
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
-    torch_compile: bool = False
-    """Use FlashAttention, compilation and CUDA graphs. Compiling takes time, and it has not been tried on a GPU."""
     checkpointing_steps: int | None = None
     """Save the state for a resume this often, and after each epoch. Default: every two minutes."""
     trunk_cache_gb: float = 8.0
@@ -196,8 +194,6 @@ class AnswerOptions:
     """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, or 0 for a SQuAD 2.0 model."""
     mixed_precision: Precision | None = None
     """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
-    torch_compile: bool = False
-    """Use FlashAttention, compilation and CUDA graphs. Compiling takes time, and it has not been tried on a GPU."""
 
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)

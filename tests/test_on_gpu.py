@@ -36,20 +36,12 @@ def relative_error(ours, theirs):
     return float((ours.detach().cpu() - theirs.detach()).norm() / theirs.detach().norm())
 
 
-@pytest.mark.parametrize(
-    ("family", "precision", "compiled"),
-    [
-        *((family, precision, False) for family in [*FAST, "electra"] for precision in TOLERANCES),
-        *((family, "bf16", True) for family in ["distilbert", "roberta", "modernbert"]),
-    ],
-)
-def test_outputs_and_gradients_equal_plain_transformers(tmp_path, family, precision, compiled):
-    torch._dynamo.reset()
+@pytest.mark.parametrize("family", [*FAST, "electra"])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_outputs_and_gradients_equal_plain_transformers(tmp_path, family, precision):
     dtype, (model, windows) = DTYPES[precision], load(make_model(tmp_path, family))
     plain, ours = AutoModelForQuestionAnswering.from_pretrained(tmp_path), on_gpu(model, dtype)
-    if compiled:
-        ours.compile(dtype)
-    for turn in range(4):  # a CUDA graph is replayed from its third call on
+    for turn in range(2):
         model.zero_grad()
         plain.zero_grad()
         for pack in (windows()[turn:], windows() + windows() + windows()[:turn]):
@@ -80,13 +72,9 @@ def test_the_host_never_waits_in_a_forward_and_backward_pass(tiny_model, precisi
     assert all(parameter.grad.isfinite().all() for parameter in network.top.parameters())
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [*({"mixed_precision": name} for name in DTYPES), {"mixed_precision": "bf16", "torch_compile": True}],
-    ids=str,
-)
-def test_the_main_job_learns_and_the_cpu_gives_its_answers(tmp_path, tiny_data, flags):
-    torch._dynamo.reset()
+@pytest.mark.parametrize("precision", DTYPES)
+def test_the_main_job_learns_and_the_cpu_gives_its_answers(tmp_path, tiny_data, precision):
+    flags = {"mixed_precision": precision}
     start = make_model(tmp_path / "start", dropout=0.1)
     call(adapt, data_dir=tiny_data, run_dir=tmp_path / "run", model_name_or_path=start, learning_rate=1e-2, **flags)
     call(run_moe, data_dir=tiny_data, run_dir=tmp_path / "run", output_dir=tmp_path / "out", **flags)

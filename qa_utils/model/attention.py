@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from qa_utils.model.batches import Batch
-from qa_utils.model.flash import FixedPack, attend_flash
 
 
 class PickedTokens(NamedTuple):
@@ -26,7 +25,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    pack: Batch | FixedPack | PickedTokens,
+    pack: Batch | PickedTokens,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -34,8 +33,6 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if isinstance(pack, FixedPack):
-        return attend_flash(pack, query, key, value, scaling, dropout, sliding_window)[None], None
     if isinstance(pack, PickedTokens):
         if pack.keys is not None and pack.values is not None:
             key, value = (states.unflatten(1, query.shape[1:]) for states in (pack.keys, pack.values))

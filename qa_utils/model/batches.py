@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from qa_utils.data.windows import Window
-from qa_utils.model.flash import upload
 
 
 def pack_tokens(device: torch.device) -> int:
     """Tokens in a forward pass: a CPU is fastest while activations stay in its cache, a GPU when it is full."""
     return 2048 if device.type == "cpu" else 16384
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, or the host would wait for a GPU's queued work."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 class Batch:

@@ -16,7 +16,6 @@ from qa_utils.files import digest
 from qa_utils.model.attention import ByteDropout, packed_attention
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
-from qa_utils.model.flash import encode_fixed, require_flash
 from qa_utils.model.trunk import Trunk, TrunkCache, fingerprint
 
 # The families on the fast path, and where each keeps its layers. Any other model runs whole and padded.
@@ -110,7 +109,6 @@ class PackedLayers(nn.Module):
         if first:
             encoder = _view(encoder, "embeddings", _AlreadyEmbedded())
         self.encoder: Any = encoder if stop is None else _view(encoder, "final_norm", nn.Identity())
-        self.is_compiled = False
 
     @property
     def stack(self) -> nn.ModuleList:
@@ -125,8 +123,6 @@ class PackedLayers(nn.Module):
         else:
             inputs = {"inputs_embeds": hidden[None]}
         inputs["position_ids"] = batch.position_ids[None] + first_position(self.encoder.config)
-        if self.is_compiled:
-            return encode_fixed(self.encoder, inputs, batch.lengths)
         return self.encoder(**inputs, pack=batch).last_hidden_state.squeeze(0)
 
 
@@ -207,17 +203,6 @@ class Network:
     def modules(self) -> list[nn.Module]:
         return [self.trunk.layers, self.top] if self.trunk else [self.top]
 
-    def compile(self, dtype: torch.dtype) -> None:
-        """Switch the packed layers to the kernels of flash.py. The plain path stays as it is."""
-        require_flash(self.device, dtype)
-        for part in self.modules():
-            for module in part.modules():
-                if isinstance(module, PackedLayers):
-                    config = module.encoder.config
-                    if config.hidden_size // config.num_attention_heads % 8:
-                        raise UserError("--torch_compile needs attention heads whose width is a multiple of 8")
-                    module.is_compiled = True
-
 
 def freeze_embeddings(model: PreTrainedModel) -> None:
     embeddings = getattr(model.base_model, "embeddings", None) or model.get_input_embeddings()
@@ -262,5 +247,4 @@ def for_inference(top: Top, device: torch.device, dtype: torch.dtype) -> Top:
         top.layers.autocast_dtype = dtype  # not every architecture survives half-precision weights
     else:
         cast(top.layers.parameters(), dtype)
-        top.layers.is_compiled = False  # a trainer's copy for dev is used once, which cannot repay compiling
     return top.eval().requires_grad_(False).to(device)

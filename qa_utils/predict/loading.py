@@ -39,7 +39,7 @@ GATE_KINDS = ("head", "mlp", "classifier")
 def allows_int8(options: AnswerOptions, device: torch.device) -> bool:
     """Whether the models that suit int8 answer in it. A precision that the user chose always wins."""
     chosen = options.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    return has_fast_int8(device) and not (options.exact or options.torch_compile or chosen)
+    return has_fast_int8(device) and not (options.exact or chosen)
 
 
 def answers_in_int8(checkpoint: Checkpoint, mixed_precision: Precision | None, device: torch.device) -> bool:
@@ -84,8 +84,6 @@ def load_mixture(
         is_icl = checkpoint.settings.kind == "icl"
         windower = PromptWindower.load(checkpoint) if is_icl else checkpoint.windower()
         network = Network(trunk, top, device)
-        if options.torch_compile:
-            network.compile(dtype)
         if is_int8_allowed:
             network = to_int8(network, windower, int8_trunks)
         return network, windowers.setdefault(windower.key, windower)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from qa_utils.data.splits import context_keys
 from qa_utils.data.windows import Windower
-from qa_utils.errors import UserError
 from qa_utils.metrics import bootstrap, score_answer, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
@@ -92,10 +91,6 @@ def span_task(
     device, dtype = accelerator.device, DTYPES[accelerator.mixed_precision]
     trunk = make_trunk(checkpoint.model, depth, device, dtype, options.trunk_cache_gb)
     top = make_top(checkpoint.model, head, depth)
-    if options.torch_compile:
-        if accelerator.state.deepspeed_plugin:
-            raise UserError("--torch_compile does not go with DeepSpeed, which moves weights under a CUDA graph")
-        Network(trunk, top, device).compile(dtype)
     settings, can_abstain = checkpoint.settings, data.can_abstain
     if data.longest_answer:
         settings = replace(settings, max_answer_length=answer_limit(data.longest_answer), has_selector=data.has_cells)
