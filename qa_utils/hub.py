@@ -16,7 +16,6 @@ from qa_utils.run_dir import (
     GATE,
     GATE_HEAD_FILE,
     GENERALIST,
-    PROBE_FILE,
     RESULTS,
     SCORES,
     SELECTOR_FILE,
@@ -38,7 +37,6 @@ MODEL_FILES = (
     "model-*.safetensors",
     "tokenizer.json",
     GATE_HEAD_FILE,
-    PROBE_FILE,
     "readout.safetensors",
 )
 LABEL_TEXT_FILES = {

@@ -14,10 +14,10 @@ IN_PROGRESS = "in_progress"  # in a model's or a run's folder: the state of an u
 READY = ".ready"  # in a run's folder: a whole new run, which answers while it is copied over the old one
 RECORD = "run.json"  # in a model's folder: all that its training depended on
 HISTORY, SCORES, VERDICT_FILE = "history.json", "all_results.json", "verdict.json"
-SELECTOR_FILE, GATE_HEAD_FILE, PROBE_FILE = "selector.json", "gate_head.safetensors", "probe.safetensors"
+SELECTOR_FILE, GATE_HEAD_FILE = "selector.json", "gate_head.safetensors"
 EARLIER = "earlier"  # in RESULTS: those from before a domain was added, whose questions have been learned since
 # What a model that is being replaced may have, and its successor not.
-OPTIONAL_MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", SELECTOR_FILE, GATE_HEAD_FILE, PROBE_FILE)
+OPTIONAL_MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", SELECTOR_FILE, GATE_HEAD_FILE)
 
 
 @dataclass(frozen=True)

@@ -76,9 +76,11 @@ def test_an_untuned_score_counts_every_occurrence_of_the_answer(tiny_model):
 
 def test_the_fit_recovers_a_known_rule_and_survives_perfect_dev_sets():
     generator = np.random.default_rng(0)
-    rows = np.array([evidence(p, z) for p, z in generator.uniform([0.05, 5], [0.95, 20], (5000, 2))])
-    true = sigmoid(rows @ [-3, 0.8, 0.2, 0, 0, 0])
-    fitted = sigmoid(rows @ fit_calibration(rows, generator.random(5000) < true))
+    rows = np.array(
+        [evidence(p, z, words=int(n)) for p, z, n in generator.uniform([0.05, 5, 1], [0.95, 20, 30], (30_000, 3))]
+    )
+    true = sigmoid(rows @ [-1, 0.8, 0.2, 0, 0, 0, -0.9])
+    fitted = sigmoid(rows @ fit_calibration(rows, generator.random(30_000) < true))
     assert np.abs(fitted - true).max() < 0.05
     assert 0.6 < sigmoid(rows[:20] @ fit_calibration(rows[:20], np.ones(20))).mean() < 0.97
 

@@ -10,8 +10,9 @@ from benchmarks import unseen_domains
 from qa_utils import load
 from qa_utils.data.examples import Example
 from qa_utils.data.windows import Windower
+from qa_utils.model.general_texts import general_windows
 from qa_utils.model.novelty import NoveltyDetector
-from qa_utils.train.guard import general_windows, neighbour_folds, resized_copies
+from qa_utils.train.guard import neighbour_folds, resized_copies
 
 
 def known_share(detector, features, tokens=100, characters=500):
@@ -69,7 +70,7 @@ def test_copies_fit_a_window_and_stay_in_their_fold(max_seq_length):
     copies, copy_folds = resized_copies(windows, words, folds, windower)
     for copy, fold in zip(copies, copy_folds, strict=True):
         assert {fold_of[token] for token in copy.input_ids[copy.context]} == {fold}
-    for made in (copies, general_windows(windower)):
+    for made in (copies, general_windows(windower, 1) + general_windows(windower, 1 / 16)):
         assert max(map(len, made)) == max_seq_length
         assert min(window.context_length for window in made) == round(max_seq_length / 16)
 

@@ -1,21 +1,18 @@
 """Skimming keeps a trained model's answers, and applies only where its probe has been checked."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import call, make_data, make_model, make_records, read_json
+from conftest import call, make_model, make_records
 
-import adapt
 import train_qa
-from qa_utils import UserError, load
+from qa_utils import load
 from qa_utils.data.examples import Example
-from qa_utils.model import int8, skim
+from qa_utils.model import general_texts, int8, probe, skim
 from qa_utils.model.batches import Batch
-from qa_utils.model.gate import GatePrediction
-from qa_utils.run_dir import PROBE_FILE
-from qa_utils.train import probe
+from qa_utils.options import AnswerOptions
+from qa_utils.predict.mixture import Mixture
 
 CPU = torch.device("cpu")
 RECORDS = make_records("fruit", 24, "skim")
@@ -23,25 +20,27 @@ EXAMPLES = [Example(record["id"], record["question"], record["context"]) for rec
 COLOURS = [record["answers"]["text"][0] for record in RECORDS]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def tiny_models_are_skimmed():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(skim, "FEWEST_LAYERS", 3)
-        patch.setattr(skim, "PICKED", 4)
-        yield
+@pytest.fixture(autouse=True)
+def tiny_models_are_skimmed(monkeypatch, tmp_path):
+    """A tiny model cannot read the general texts, so the probe learns from texts that it can."""
+    texts = [(record["question"], record["context"]) for record in make_records("fruit", 60, "general")]
+    monkeypatch.setattr(general_texts, "GENERAL_TEXTS", [pair for pair in texts if len(pair[1]) < 70][:20])
+    monkeypatch.setattr(skim, "FEWEST_LAYERS", 3)
+    monkeypatch.setattr(probe, "PICKED", 4)
+    monkeypatch.setattr(probe, "LEARNING_RATE", 0.1)  # for 32 dimensions, not 768
+    monkeypatch.setattr(probe, "LEAST_KEPT", 0)
+    monkeypatch.setenv("QA_ADAPT_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory, tiny_model):
-    data = make_data(tmp_path_factory.mktemp("data"), ["fruit"], train=80)
-    return {"data_dir": data, "model_name_or_path": tiny_model, "learning_rate": 1e-2, "trained_share": 1}
+def model(tmp_path_factory, tiny_model, tiny_data):
+    folder = tmp_path_factory.mktemp("trained")
+    call(train_qa, data_dir=tiny_data, model_name_or_path=tiny_model, learning_rate=1e-2, output_dir=folder)
+    return folder
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory, job):
-    run_dir = tmp_path_factory.mktemp("run")
-    call(adapt, **job, run_dir=run_dir, freeze_layers=1)
-    return run_dir
+def skimming_of(model, **options):
+    return load(model, "cpu", **options).mixture.experts["generalist"].skimming
 
 
 def skimmed_windows(mixture, examples):
@@ -54,16 +53,16 @@ def skimmed_windows(mixture, examples):
 @torch.inference_mode()
 @pytest.mark.parametrize("family", skim.KEYS_AND_VALUES)
 def test_with_every_token_picked_the_logits_are_the_models(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(skim, "PICKED", 64)
+    monkeypatch.setattr(probe, "PICKED", 64)
     (expert,) = load(make_model(tmp_path, family), "cpu", mixed_precision="no").mixture.experts.values()
     batch = Batch([window for question in expert.windower(EXAMPLES) for window in question.windows], CPU)
-    torch.testing.assert_close(skim.to_skimming(expert.network, skim.Probe(32))(batch), expert.network(batch))
+    torch.testing.assert_close(expert.skimming(batch), expert.network(batch))
 
 
 @torch.inference_mode()
 def test_the_picked_tokens_see_their_whole_window_in_the_first_skimmed_layer(tiny_model):
     (expert,) = load(tiny_model, "cpu", mixed_precision="no").mixture.experts.values()
-    skimming, states = skim.to_skimming(expert.network, skim.Probe(32)), []
+    skimming, states = expert.skimming, []
     batch = Batch([max((question.windows[0] for question in expert.windower(EXAMPLES)), key=len)], CPU)
     with skimming.top.last.register_forward_pre_hook(lambda _, given: states.append(given[0][0])):
         expert.network(batch), skimming(batch)
@@ -71,49 +70,45 @@ def test_the_picked_tokens_see_their_whole_window_in_the_first_skimmed_layer(tin
     assert len(picked) < len(whole) / 2 and (picked[:, None] - whole).abs().amax(2).amin(1).max() < 1e-4
 
 
-def test_a_run_skims_and_still_answers_rightly(run):
-    answers, windows = skimmed_windows(load(run, "cpu").mixture, EXAMPLES)
-    assert len(windows) > len(EXAMPLES) / 2 and [answer.answer for answer in answers] == COLOURS
+def test_a_skimmed_model_still_answers_rightly(model):
+    answers, windows = skimmed_windows(load(model, "cpu").mixture, EXAMPLES)
+    assert len(windows) > len(EXAMPLES) and [answer.answer for answer in answers] == COLOURS
 
 
 @pytest.mark.parametrize("least_width", [32, 256], ids=["int8", "float"])
-def test_a_skimmed_answer_does_not_depend_on_the_other_questions(run, monkeypatch, least_width):
+def test_a_skimmed_answer_does_not_depend_on_the_other_questions(model, monkeypatch, least_width):
     monkeypatch.setattr(int8, "LEAST_WIDTH", least_width)
-    mixture = load(run, "cpu", mixed_precision=None if least_width == 32 else "no").mixture
-    for example, packed in zip(EXAMPLES, mixture.answer(EXAMPLES), strict=True):
+    mixture = load(model, "cpu", mixed_precision=None if least_width == 32 else "no").mixture
+    for example, packed in zip(EXAMPLES, skimmed_windows(mixture, EXAMPLES)[0], strict=True):
         (alone,) = mixture.answer([example])
         assert (alone.start, alone.end) == (packed.start, packed.end)
         assert alone.score == pytest.approx(packed.score, abs=1e-3)
 
 
-def test_an_empty_context_has_no_answer(run):
-    (answer,), windows = skimmed_windows(load(run / "generalist", "cpu").mixture, [replace(EXAMPLES[0], context="")])
+def test_an_empty_context_has_no_answer(model):
+    (answer,), windows = skimmed_windows(load(model, "cpu").mixture, [replace(EXAMPLES[0], context="")])
     assert answer.answer == "" and len(windows) == 1
 
 
-def test_exact_answers_cells_and_unknown_domains_are_not_skimmed(run, monkeypatch):
-    assert load(run, "cpu", exact=True).mixture.experts["generalist"].skimming is None
-    mixture = load(run, "cpu").mixture
+def test_exact_answers_cells_and_blends_are_not_skimmed(model):
+    assert skimming_of(model, exact=True) is None
+    mixture = load(model, "cpu").mixture
     assert not skimmed_windows(mixture, [replace(example, is_cell=True) for example in EXAMPLES])[1]
-    unknown = GatePrediction({"fruit": 1.0}, is_familiar=False)
-    monkeypatch.setattr(mixture.gate, "predict", lambda questions: [unknown] * len(questions))
-    assert not skimmed_windows(mixture, EXAMPLES)[1]
+    blend = Mixture(
+        dict.fromkeys(["generalist", "fruit"], mixture.experts["generalist"]), None, AnswerOptions("uniform")
+    )
+    assert not skimmed_windows(blend, EXAMPLES)[1]
 
 
-@pytest.mark.parametrize("cause", ["few questions", "a probe that learns nothing"])
-def test_a_model_without_a_good_probe_is_not_skimmed_and_keeps_no_old_one(tmp_path, monkeypatch, job, run, cause):
-    model = shutil.copytree(run / "generalist", tmp_path / "model")
-    if cause == "few questions":
-        job = job | {"max_train_samples": probe.FEWEST_WINDOWS - 1}
-    else:
-        monkeypatch.setattr(probe, "LEARNING_RATE", 0)
-    call(train_qa, **job, output_dir=model, overwrite_output_dir=True)
-    assert not read_json(model / "config.json")["qa_settings"]["has_probe"] and not (model / PROBE_FILE).exists()
-    assert load(model, "cpu").mixture.experts["generalist"].skimming is None
+@pytest.mark.parametrize(("steps", "is_skimmed"), [(probe.STEPS, True), (0, False)])
+def test_a_probe_must_pass_its_check(model, monkeypatch, steps, is_skimmed):
+    monkeypatch.setattr(probe, "LEAST_KEPT", 0.85)
+    monkeypatch.setattr(probe, "STEPS", steps)
+    assert (skimming_of(model) is not None) == is_skimmed
 
 
-def test_a_damaged_probe_is_named(tmp_path, run):
-    model = shutil.copytree(run / "generalist", tmp_path / "model")
-    (model / PROBE_FILE).write_bytes(b"cut")
-    with pytest.raises(UserError, match=f"is broken: cannot load {PROBE_FILE}"):
-        load(model, "cpu")
+def test_a_probe_is_fitted_once_for_each_model(model, tiny_model, monkeypatch):
+    fits = []
+    monkeypatch.setattr(skim, "fit_probe", lambda *lessons: fits.append(1) or probe.fit_probe(*lessons))
+    first, again, other = (skimming_of(each).top.probe for each in (model, model, tiny_model))
+    assert len(fits) == 2 and torch.equal(first, again) and not torch.equal(first, other)

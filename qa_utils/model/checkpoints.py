@@ -22,7 +22,9 @@ from qa_utils.run_dir import (
     is_finished_model,
 )
 
-FORMAT_VERSION = 4  # 1 lacks answer_lengths, 2 the settings after `prompt`, and 3 has_probe
+FORMAT_VERSION = (
+    4  # 1 lacks answer_lengths, 2 the settings after `prompt`, and 3 has a shorter calibration and another guard
+)
 LEAST_ANSWER_LIMIT = 64  # tokens: a hundred short training answers do not prove that no answer is longer
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",
@@ -53,7 +55,6 @@ class Settings:
     has_selector: bool = False  # trained on a sheet: the folder holds SELECTOR_FILE, and the model can list answers
     learned_contexts: list[str] = field(default_factory=list)  # hashes of held-out contexts that it has since learned
     base_model: str | None = None  # the Hub model that it descends from
-    has_probe: bool = False  # the folder holds PROBE_FILE, so the model can be skimmed
 
 
 @dataclass
@@ -170,7 +171,10 @@ def _read_settings(stored: dict[str, Any]) -> Settings:
     for name, default in asdict(Settings()).items():
         if default is not None and not isinstance(stored.get(name, default), type(default)):
             raise ValueError(f"its setting {name} is {stored[name]!r}")
-    return Settings(**stored)
+    settings = Settings(**stored)
+    if settings.calibration and len(settings.calibration) == 6:  # before format 4, an answer's length had no weight
+        return replace(settings, calibration=[*settings.calibration, 0.0])
+    return settings
 
 
 def _fit_windows(settings: Settings, windows: WindowOptions, limit: int) -> Settings:

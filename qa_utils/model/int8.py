@@ -1,29 +1,27 @@
 """Float networks to int8 ones: transformers' own layers, with their linear modules swapped. Heads stay in fp32."""
 
 import copy
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from safetensors.torch import load, save
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from qa_utils.data.windows import Window, Windower
-from qa_utils.files import atomic_path, cache_dir, digest
+from qa_utils.files import cache_dir, digest
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import first_position
 from qa_utils.model.encoder import Network, PackedLayers, Top, config_fingerprint
 from qa_utils.model.int8_linear import Int8Linear, measure_inputs
+from qa_utils.model.tensor_cache import cached_tensors
 from qa_utils.model.trunk import Trunk
 
 FAMILIES = ("distilbert", "bert", "roberta", "xlm-roberta")  # those whose int8 outputs were compared with fp32
 LEAST_WIDTH = 256  # in a narrower model, rounding the inputs costs what the products save
 RECIPE = 2  # part of the caches' keys: raise it with any change to what is measured, or to how values are rounded
-CHECKSUM_BYTES = 16
 # Inputs are measured on this model-written text, so that no answer depends on what else a user has asked.
 SAMPLE_QUESTION = "When did the harbour ferry start running again?"
 SAMPLE_CONTEXT = (
@@ -63,10 +61,7 @@ def to_int8(network: Network, windower: Windower, trunks: dict[str, Trunk] | Non
     settings = config_fingerprint(top.layers.encoder)
     salt = digest([RECIPE, sample.input_ids.tolist(), sample.context_type, settings, trunk and trunk.key])
     path = cache_dir("int8") / _weights_key(top, sample, salt)
-    measures = _read_measures(path)
-    if measures is None:
-        measures = _measure(trunk, top, Batch([sample], network.device))
-        _write_measures(path, measures)
+    measures = cached_tensors(path, lambda: _measure(trunk, top, Batch([sample], network.device)))
 
     int8_top = Top(_swap_linears(top.layers, "top", measures), top.head).eval()
     if trunk is None:
@@ -123,21 +118,6 @@ def _measure(trunk: Trunk | None, top: Top, sample: Batch) -> Measures:
     finally:
         torch.set_num_threads(threads)
     return measures
-
-
-def _read_measures(path: Path) -> Measures | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
-    return load(content) if checksum == xxhash.xxh3_128_digest(content) else None
-
-
-def _write_measures(path: Path, measures: Measures) -> None:
-    content = save(measures)
-    with suppress(OSError), atomic_path(path) as temporary:  # an unwritable cache costs only time
-        temporary.write_bytes(xxhash.xxh3_128_digest(content) + content)
 
 
 def _swap_linears(layers: Any, prefix: str, measures: Measures) -> Any:

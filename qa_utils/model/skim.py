@@ -1,23 +1,21 @@
 """Skimming: the last two layers run only for the tokens that a small probe finds likely to start or end an answer."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
-from qa_utils.errors import UserError
+from qa_utils.data.windows import Window, Windower
+from qa_utils.files import cache_dir, digest
 from qa_utils.model.attention import PickedTokens
-from qa_utils.model.batches import Batch
-from qa_utils.model.checkpoints import Checkpoint
+from qa_utils.model.batches import Batch, batches
 from qa_utils.model.encoder import Network, PackedLayers, SpanHead, Top
-from qa_utils.run_dir import PROBE_FILE
+from qa_utils.model.general_texts import general_windows
+from qa_utils.model.probe import Lesson, fit_probe, likely_tokens
+from qa_utils.model.tensor_cache import cached_tensors
 
-PICKED = 20  # starts, and as many ends, in each window
-PROBE_WIDTH = 128
-TEMPERATURE = 2.0  # the probe learns the model's logits divided by this, so that it also ranks the runners-up
+RECIPE = 1  # part of the cache's keys: raise it with any change to how a probe is fitted
+LESSONS = 16  # of the general texts; the others check the probe
 FEWEST_LAYERS = 6  # with fewer, the layers under the probe cannot tell yet where an answer lies
 # The families that can be skimmed, and where a layer keeps the modules that make its keys and values.
 KEYS_AND_VALUES = {
@@ -26,41 +24,10 @@ KEYS_AND_VALUES = {
 }
 
 
-class Probe(nn.Module):
-    """From the tokens' states two layers under the top, a guess at their start and end logits."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.mean, self.spread = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
-        self.steps = nn.Sequential(nn.Linear(width, PROBE_WIDTH), nn.GELU(), nn.Linear(PROBE_WIDTH, 2))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.steps((hidden.float() - self.mean) / self.spread)
-
-    def save(self, folder: Path) -> None:
-        save_file(self.state_dict(), folder / PROBE_FILE)
-
-    @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "Probe":
-        probe = cls(checkpoint.model.config.hidden_size)
-        try:
-            probe.load_state_dict(load_file(cached_file(checkpoint.name, PROBE_FILE)))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise UserError(f"{checkpoint.name} is broken: cannot load {PROBE_FILE}: {error}") from error
-        return probe
-
-
-def likely_tokens(guesses: Tensor) -> Tensor:
-    """A mask of the best starts and ends among one window's context tokens."""
-    is_likely = torch.zeros(len(guesses), dtype=torch.bool)
-    is_likely[guesses.topk(min(PICKED, len(guesses)), dim=0).indices] = True
-    return is_likely
-
-
 class SkimmingTop(nn.Module):
     """Takes the place of a `Top` with a span head, and shares its weights."""
 
-    def __init__(self, layers: PackedLayers, head: SpanHead, probe: Probe) -> None:
+    def __init__(self, layers: PackedLayers, head: SpanHead, probe: Tensor) -> None:
         super().__init__()
         self.lower, self.head, self.probe = layers.without_last(2), head, probe
         self.second_last, self.last = layers.stack[-2:]
@@ -69,7 +36,7 @@ class SkimmingTop(nn.Module):
     def forward(self, batch: Batch, trunk_output: Tensor | None) -> Tensor:
         hidden = self.lower(batch, trunk_output)
         # A window at a time, since the rounding of a product depends on its size, and could change a pick.
-        guesses = [self.probe(own) for own in hidden.split(batch.lengths)]
+        guesses = [own.float() @ self.probe for own in hidden.split(batch.lengths)]
         picks = [torch.ones(len(window), dtype=torch.bool) for window in batch.windows]  # the question always stays
         for window, guess, is_picked in zip(batch.windows, guesses, picks, strict=True):
             is_picked[window.context] = likely_tokens(guess[window.context])
@@ -81,29 +48,39 @@ class SkimmingTop(nn.Module):
         states = self.last(states, None, pack=PickedTokens(counts, counts))
         picked_logits = self.head(states[0].float(), batch).split(counts)
 
-        outputs = []
-        for window, guess, is_picked, exact in zip(batch.windows, guesses, picks, picked_logits, strict=True):
-            logits = TEMPERATURE * guess
+        for window, logits, is_picked, exact in zip(batch.windows, guesses, picks, picked_logits, strict=True):
             if window.context_length:  # the other tokens keep the probe's guess of how far they trail the best
                 best = exact[window.context_start :][: int(is_picked[window.context].sum())].amax(0)
                 logits += best - logits[window.context].amax(0)
             logits[is_picked] = exact
-            outputs.append(logits)
-        return torch.cat(outputs)
+        return torch.cat(guesses)
 
 
-def skimming_top(network: Network, probe: Probe) -> SkimmingTop | None:
-    """None for a network that cannot be skimmed, such as one whose last layers lie in its trunk."""
+@torch.inference_mode()
+def to_skimming(network: Network, windower: Windower) -> Network | None:
+    """A skimming form of a network in eval mode. None if it cannot be skimmed, or its probe fails the check."""
     top = network.top
     if not (isinstance(top, Top) and isinstance(top.layers, PackedLayers) and isinstance(top.head, SpanHead)):
         return None
-    config = top.layers.encoder.config
-    if config.model_type not in KEYS_AND_VALUES or config.num_hidden_layers < FEWEST_LAYERS:
+    config, stack = top.layers.encoder.config, top.layers.stack
+    if config.model_type not in KEYS_AND_VALUES or config.num_hidden_layers < FEWEST_LAYERS or len(stack) < 2:
         return None
-    return SkimmingTop(top.layers, top.head, probe) if len(top.layers.stack) >= 2 else None
+    if network.device.type != "cpu":  # a GPU would wait for each window's picks
+        return None
 
+    def read(windows: Sequence[Window]) -> list[Lesson]:
+        lessons, inputs = [], list[Tensor]()
+        with stack[-2].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0].float())):
+            for batch in batches(windows, network.device):
+                logits, hidden = network(batch).split(batch.lengths), inputs.pop().split(batch.lengths)
+                for window, own_hidden, own_logits in zip(batch.windows, hidden, logits, strict=True):
+                    lessons.append(Lesson(own_hidden[window.context], own_logits[window.context]))
+        return lessons
 
-def to_skimming(network: Network, probe: Probe | None) -> Network | None:
-    """Only for a CPU: a GPU would wait for each window's picks."""
-    top = skimming_top(network, probe) if probe and network.device.type == "cpu" else None
-    return Network(network.trunk, top, network.device) if top else None
+    lessons, checks = general_windows(windower, 1 / 4)[:LESSONS], general_windows(windower, 1 / 2)[LESSONS:]
+    # A model is known by what it makes of one window, since int8 weights cannot be read back.
+    key = digest([RECIPE, windower.key, read(lessons[:1])[0].logits.tolist()])
+    probe = cached_tensors(cache_dir("probes") / key, lambda: fit_probe(read(lessons), read(checks)))
+    if not probe:
+        return None
+    return Network(network.trunk, SkimmingTop(top.layers, top.head, probe["weights"]), network.device)

@@ -10,7 +10,7 @@ import numpy as np
 from qa_utils.data.windows import Question
 from qa_utils.model.checkpoints import Settings
 from qa_utils.options import AnswerOptions
-from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, abstains, evidence, sigmoid
+from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, abstains, evidence, scored_words, sigmoid
 from qa_utils.predict.decoding import (
     Span,
     SpanScores,
@@ -95,7 +95,8 @@ def decode(
             listed[0],
             *(span for span in n_best if span.answer != listed[0].answer and span.score <= listed[0].score),
         ]
-    features = evidence(probability_of(listed, scores), scores.best_logit, margin_over_threshold, is_abstaining)
+    words = scored_words(listed[0].answer, example.is_cell)
+    features = evidence(probability_of(listed, scores), scores.best_logit, margin_over_threshold, is_abstaining, words)
     unfitted = UNCALIBRATED_CELL if example.is_cell else UNCALIBRATED
     score = float(sigmoid(mix @ [each.calibration or unfitted for each in settings] @ features))
     n_best = rescale_n_best(score, n_best, is_abstaining)

@@ -26,7 +26,7 @@ from qa_utils.model.gate import Gate, GateHead, Pooling
 from qa_utils.model.int8 import has_fast_int8, suits_int8, to_int8
 from qa_utils.model.prompts import PromptWindower
 from qa_utils.model.readouts import Readout
-from qa_utils.model.skim import Probe, to_skimming
+from qa_utils.model.skim import to_skimming
 from qa_utils.model.trunk import Trunk
 from qa_utils.options import AnswerOptions, Precision, WindowOptions
 from qa_utils.predict.mixture import Expert, Mixture, learned_to_abstain
@@ -94,8 +94,8 @@ def load_mixture(
         checkpoint = checkpoints.pop(path)
         readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
         by_path[path] = expert = Expert(*assemble(checkpoint, readout), checkpoint.settings, checkpoint.load_selector())
-        if checkpoint.stored.has_probe and not options.exact:
-            expert.skimming = to_skimming(expert.network, Probe.load(checkpoint))
+        if not options.exact:
+            expert.skimming = to_skimming(expert.network, expert.windower)
         if checkpoint.is_foreign and learned_to_abstain(expert):
             expert.settings = replace(expert.settings, null_threshold=0.0)
     experts = {name: by_path[path] for name, path in expert_paths.items()}

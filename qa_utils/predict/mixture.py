@@ -91,8 +91,8 @@ class Mixture:
         weights = [self.router.weights(prediction) for prediction in predictions]
         routes = defaultdict(list)
         for index, route in enumerate(weights):
-            # A probe knows only its own model and kind of text, and a cell's list needs more than the likeliest tokens.
-            may_skim = len(route) == 1 and predictions[index].is_familiar and not examples[index].is_cell
+            # A blend, and a cell's list of answers, need more than one model's likeliest tokens.
+            may_skim = len(route) == 1 and not examples[index].is_cell
             routes[tuple(route), may_skim].append(index)
 
         answers = {}

@@ -45,7 +45,6 @@ class TrainingSet:
         self.dev: list[Example] = []
         self.domains: list[str] = []  # of each question
         self.contexts: list[str | None] = []  # of each question; None for an augmented copy
-        self.document_lengths: list[int] = []
         self.selector, self.has_cells = Selector(), False
         digests, parts, is_in_dev = [], [], []
         for train, dev in splits:
@@ -67,7 +66,6 @@ class TrainingSet:
             self.domains += [str(example.domain) for example in train]
             keys = iter(context_keys(example for example in train if COPY_MARK not in example.id))
             self.contexts += [None if COPY_MARK in example.id else next(keys) for example in train]
-            self.document_lengths += [len(example.context) for example in train]
         self.is_in_dev = np.array(is_in_dev)  # of each question; true only when held-out ones are being learned
         self.identity = {
             "training data": digest(digests),

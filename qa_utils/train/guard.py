@@ -1,17 +1,15 @@
 """Fit a gate's novelty detectors, on windows of every length, so that a text's length does not make it unknown."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from qa_utils.cli import log
 from qa_utils.data.windows import Window, Windower
+from qa_utils.model.general_texts import general_windows, joined
 from qa_utils.model.novelty import NoveltyDetector
 from qa_utils.train.dataset import TrainingSet
-from qa_utils.train.general_texts import GENERAL_TEXTS
 
 MOST_QUESTIONS = 256  # of a domain, which bounds its detector's size and cost
 FEWEST_CONTEXTS = 8  # a detector from fewer can turn away most of its own domain
@@ -38,7 +36,7 @@ def fit_detectors(
             log(f"{domain} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")
             continue
         if general is None:
-            general = encode(general_windows(windower))
+            general = encode([window for size in SIZES for window in general_windows(windower, size)])
         windows, folds = [data[item][0] for item in items], neighbour_folds(contexts)
         copies, copy_folds = resized_copies(windows, contexts, folds, windower)
         detectors[number] = NoveltyDetector.fit(
@@ -67,26 +65,6 @@ def resized_copies(
         for at in [*range(source, len(windows)), *range(source)]:
             if folds[at] == folds[source]:
                 parts.setdefault(contexts[at], windows[at])
-        copies.append(_joined(list(parts.values()), SIZES[number % len(SIZES)], windower))
+        copies.append(joined(list(parts.values()), SIZES[number % len(SIZES)], windower))
         copy_folds.append(folds[source])
     return copies, copy_folds
-
-
-def general_windows(windower: Windower) -> list[Window]:
-    """Each general text in each size, continued with those after it."""
-    windows = []
-    for pair in GENERAL_TEXTS:
-        question, context = windower.tokenize(pair)
-        prefix = (windower.opening + question + windower.separator)[: windower.max_seq_length // 2]
-        windows.append(Window(np.array(prefix + context), len(prefix), len(context), 0, windower.context_type))
-    return [_joined(windows[at:] + windows[:at], size, windower) for size in SIZES for at in range(len(windows))]
-
-
-def _joined(windows: Sequence[Window], size: float, windower: Windower) -> Window:
-    """The first window's question, and the start of all the windows' contexts, end to end."""
-    first = windows[0]
-    room = windower.max_seq_length - first.context_start - len(windower.closing)
-    context = np.concatenate([window.input_ids[window.context] for window in windows])
-    context = context[: min(room, round(size * windower.max_seq_length))]
-    input_ids = np.concatenate([first.input_ids[: first.context_start], context, windower.closing], dtype=np.int32)
-    return replace(first, input_ids=input_ids, context_length=len(context), trunk_outputs={})

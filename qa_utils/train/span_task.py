@@ -20,11 +20,11 @@ from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
 from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
 from qa_utils.model.int8 import to_int8
-from qa_utils.model.skim import Probe, to_skimming
+from qa_utils.model.skim import to_skimming
 from qa_utils.model.trunk import fingerprint
 from qa_utils.options import TrainingOptions
 from qa_utils.predict.answers import Answer
-from qa_utils.predict.calibration import abstains, evidence, fit_calibration, fit_null_threshold
+from qa_utils.predict.calibration import abstains, evidence, fit_calibration, fit_null_threshold, scored_words
 from qa_utils.predict.loading import answers_in_int8
 from qa_utils.predict.mixture import Expert, Mixture
 from qa_utils.run_dir import GENERALIST
@@ -32,7 +32,6 @@ from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.train.dataset import TrainingSet
 from qa_utils.train.loop import Task
 from qa_utils.train.losses import LOSS_NAMES, Loss
-from qa_utils.train.probe import fit_probe
 
 LEAST_OVERLAP = 32  # tokens
 FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
@@ -49,7 +48,7 @@ def answer_overlap(answer_tokens: np.ndarray) -> int:
 
 
 def fit_on_dev(
-    answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool
+    answers: Sequence[Answer], golds: Sequence[Sequence[str]], can_abstain: bool, is_sheet: bool = False
 ) -> tuple[dict[str, Any], np.ndarray]:
     """For uncalibrated answers that never abstain: the scores, threshold and calibration, and each question's F1."""
     texts, fitted = [answer.answer for answer in answers], {}
@@ -63,13 +62,10 @@ def fit_on_dev(
     rows, exact = [], []
     for answer, margin_over_threshold, (is_exact, _) in zip(answers, margins_over_threshold, scores, strict=True):
         if answer.logit is not None:  # an empty context tells nothing about the model
-            rows.append(
-                evidence(
-                    answer.score, answer.logit, margin_over_threshold, is_abstaining=abstains(margin_over_threshold, 0)
-                )
-            )
+            is_abstaining, words = abstains(margin_over_threshold, 0), scored_words(answer.answer, is_sheet)
+            rows.append(evidence(answer.score, answer.logit, margin_over_threshold, is_abstaining, words))
             exact.append(is_exact)
-    calibration = fit_calibration(np.array(rows), np.array(exact)) if rows else None
+    calibration = fit_calibration(np.array(rows), np.array(exact), is_sheet) if rows else None
     return {**summarize_scores(scores, golds), **fitted, "calibration": calibration}, 100 * np.array(scores)[:, 1]
 
 
@@ -106,24 +102,16 @@ def span_task(
     dev_dtype = torch.float32 if is_int8 else dtype
     dev_trunk = trunk if dev_dtype == dtype else make_trunk(checkpoint.model, depth, device, dev_dtype)
 
-    probes: dict[str, Probe | None] = {}  # by the weights that they were fitted to
-
-    def answering(tried: Top) -> Network:
-        network = Network(dev_trunk, for_inference(copy.deepcopy(tried), device, dev_dtype), device)
-        return to_int8(network, windower) if is_int8 else network
-
-    def probe_for(tried: Top) -> Probe | None:
-        if (key := fingerprint(tried)) not in probes:
-            probes[key] = fit_probe(answering(tried), data, checkpoint.model.config.hidden_size)
-        return probes[key]
-
+    @torch.inference_mode()
     def on_dev(tried: Top, settings: Settings) -> tuple[dict[str, Any], np.ndarray]:
-        probe, network = probe_for(tried), answering(tried)
+        network = Network(dev_trunk, for_inference(copy.deepcopy(tried), device, dev_dtype), device)
+        if is_int8:
+            network = to_int8(network, windower)
         # A threshold that is never reached leaves every best span, with its margin, for the fit.
-        settings = replace(settings, null_threshold=math.inf)
-        expert = Expert(network, windower, settings, data.selector, skimming=to_skimming(network, probe))
+        expert = Expert(network, windower, replace(settings, null_threshold=math.inf), data.selector)
+        expert.skimming = to_skimming(network, windower)
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
-        return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain)
+        return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain, data.has_cells)
 
     start = copy.deepcopy(top) if may_drop else top
     stored = checkpoint.stored
@@ -155,9 +143,7 @@ def span_task(
     def save(folder: Path, results: dict[str, Any]) -> None:
         kept = settings if results["epoch"] else start_settings
         kept = replace(kept, null_threshold=results.get("null_threshold"), calibration=results["calibration"])
-        if probe := probe_for(top):
-            probe.save(folder)
-        checkpoint.save(folder, replace(kept, has_probe=probe is not None), data.selector if data.has_cells else None)
+        checkpoint.save(folder, kept, data.selector if data.has_cells else None)
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": LOSS_NAMES[loss]}
     return Task(top, data.sizes, losses, evaluate, data.metric, save, identity | {"freeze_layers": depth}, review)

@@ -1,4 +1,11 @@
-"""Model-written questions and texts of twenty kinds. They stand for text in general when a gate's guard is fitted."""
+"""Model-written questions and texts of twenty kinds. They stand for text in general, in the guard and the probe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qa_utils.data.windows import Window, Windower
 
 GENERAL_TEXTS = (
     (
@@ -120,3 +127,23 @@ GENERAL_TEXTS = (
         "should see it by Friday.",
     ),
 )
+
+
+def general_windows(windower: Windower, size: float) -> list[Window]:
+    """A window for each text, continued with those after it. `size` is the context's share of a whole window."""
+    windows = []
+    for pair in GENERAL_TEXTS:
+        question, context = windower.tokenize(pair)
+        prefix = (windower.opening + question + windower.separator)[: windower.max_seq_length // 2]
+        windows.append(Window(np.array(prefix + context), len(prefix), len(context), 0, windower.context_type))
+    return [joined(windows[at:] + windows[:at], size, windower) for at in range(len(windows))]
+
+
+def joined(windows: Sequence[Window], size: float, windower: Windower) -> Window:
+    """The first window's question, and the start of all the windows' contexts, end to end."""
+    first = windows[0]
+    room = windower.max_seq_length - first.context_start - len(windower.closing)
+    context = np.concatenate([window.input_ids[window.context] for window in windows])
+    context = context[: min(room, round(size * windower.max_seq_length))]
+    input_ids = np.concatenate([first.input_ids[: first.context_start], context, windower.closing], dtype=np.int32)
+    return replace(first, input_ids=input_ids, context_length=len(context), trunk_outputs={})
