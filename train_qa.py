@@ -43,6 +43,7 @@ EXPERT = Recipe(learning_rate=3e-5, epochs=2, batch_size=8, trained_share=0.6, k
 EXPERT_ON_NEW_DOMAIN = Recipe(learning_rate=5e-5, epochs=3, batch_size=8, trained_share=0.8, keep_best_epoch=False)
 WINDOW_EXPERT = Recipe(learning_rate=5e-5, epochs=2, batch_size=8)
 HELD_OUT_EPOCHS = 2
+HELD_OUT_SHARE = 0.2  # a fifth of the labels must not move a model as far as all the others did
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,12 @@ def choose_recipe(options: Options, is_expert: bool, checkpoint: "Checkpoint", d
         recipe = FROM_SHEET
     else:
         recipe = EXPERT_ON_NEW_DOMAIN if is_expert else ALL_LAYERS
-    return replace(recipe, epochs=HELD_OUT_EPOCHS) if options.learn_held_out else recipe
+    if not options.learn_held_out:
+        return recipe
+    # A sheet teaches a new task, so there each label still adds much.
+    return replace(
+        recipe, epochs=HELD_OUT_EPOCHS, trained_share=recipe.trained_share if data.has_cells else HELD_OUT_SHARE
+    )
 
 
 def train_span_model(options: Options) -> TrainingResult:

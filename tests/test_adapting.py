@@ -78,6 +78,10 @@ def test_held_out_questions_judge_the_run_and_are_then_learned(tmp_path, single)
     assert kept.verdict == result.verdict
     final, trial = (read_weights(run / "generalist") for run in (result.run_dir, kept.run_dir))
     assert not any(torch.equal(final[name], trial[name]) for name in final if "lin1.weight" in name)
+    second_stage = {"model_name_or_path": kept.run_dir / "generalist", "learn_held_out": True, "trained_share": 1}
+    call(train_qa, **job | second_stage, output_dir=tmp_path / "whole")
+    for name, whole in read_weights(tmp_path / "whole").items():  # any further, and they undo what the others taught
+        torch.testing.assert_close(final[name], trial[name].lerp(whole, 0.2))
     call(run_moe, run_dir=kept.run_dir, train_file=job["train_file"], output_dir=tmp_path / "again")
     with pytest.raises(UserError, match="has learned the questions that were held out"):
         call(run_moe, run_dir=result.run_dir, train_file=job["train_file"], output_dir=tmp_path / "again")
