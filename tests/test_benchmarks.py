@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import pytest
-from conftest import call, flags, make_data, make_model, read_json, read_jsonl
+from conftest import call, flags, make_data, make_model, make_records, read_json, read_jsonl, write_records
 from safetensors.numpy import load_file
 
 import run_moe
 import train_qa
-from benchmarks import growth, harness, speed, stock, stock_job
+from benchmarks import domains, growth, harness, long_documents, speed, stock, stock_job
 from qa_utils import load
 from qa_utils.errors import UserError
 
@@ -103,3 +103,28 @@ def test_data_folders_hold_every_domain_and_never_fewer_questions_than_asked(tmp
 def test_growth_answers_as_many_questions_as_it_names(tmp_path, tiny_model, tiny_data):
     timing = growth.measure("answer", 9, tiny_model, harness.DataFolders(Path(tiny_data), tmp_path))
     assert len(timing.answers) == 9 and timing.gigabytes > 0.1
+
+
+def test_a_domains_gain_is_scored_on_other_contexts_than_its_labels(tmp_path, tiny_model, capsys):
+    write_records(tmp_path / "fruit.jsonl", make_records("fruit", 70, 0))
+    job = {
+        "data_dir": tmp_path,
+        "files": "fruit.jsonl",
+        "model_name_or_path": tiny_model,
+        "output_dir": tmp_path / "out",
+    }
+    domains.main([*flags(**job, labels=40, questions=25), "--recipe=--learning_rate 1e-2"])
+    row = dict(zip(domains.HEADER, capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | "), strict=True))
+    untuned, adapted = (float(row[name].split()[-1]) for name in ("untuned", "adapted"))
+    assert row["questions"] == "25" and adapted > untuned + 30
+    assert float(row["F1 gain (95%)"].split()[0]) == pytest.approx(adapted - untuned, abs=0.11)
+    train, scored = (read_jsonl(tmp_path / "out/fruit" / split / "fruit.jsonl") for split in ("train", "scored"))
+    assert {record["context"] for record in train}.isdisjoint(record["context"] for record in scored)
+
+
+def test_long_documents_scores_both_sides_on_the_same_questions(tmp_path, tiny_run, capsys):
+    write_records(tmp_path / "long.jsonl", [r for r in make_records("fruit", 30, 0) if len(r["context"]) < 120][:12])
+    long_documents.main(flags(data_dir=tmp_path, labels="long.jsonl", model=tiny_run, stock_every=2))
+    ours, theirs = capsys.readouterr().out.splitlines()
+    assert ours.startswith("ours: 6 questions") and theirs.startswith("stock: 6 questions")
+    assert ours.endswith("F1 100.0") and theirs.endswith("F1 100.0")
