@@ -140,7 +140,9 @@ def blank_a_setting(path):
 
 
 def set_version(path):
-    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 4, "novelty": 1'))
+    config = read_json(path)
+    config["qa_settings"] |= {"format_version": 99, "a_later_setting": 1}
+    path.write_text(json.dumps(config))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def set_version(path):
         ("experts/fruit", cut_a_shard, "cannot load the model .*experts/fruit"),
         ("experts/fruit", drop_a_weight, "experts/fruit is broken: 1 of its weights"),
         ("experts/fruit/config.json", cut, "cannot load the model .*experts/fruit"),
-        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 4"),
+        ("experts/fruit/config.json", set_version, "experts/fruit: it has format 99"),
         ("experts/fruit/config.json", blank_a_setting, "experts/fruit: its setting max_seq_length is None"),
         ("generalist/config.json", lambda path: path.unlink(), "generalist holds no finished model"),
         ("generalist/tokenizer.json", lambda path: path.unlink(), "generalist has no fast tokenizer"),

@@ -1,4 +1,7 @@
-"""Runs as each released format's own commit stored them: 1 at 5d86959, 2 at 28672f8. See released_runs/make.py."""
+"""Runs as each released format's own commit stored them, with released_runs/make.py.
+
+Format 1 is from 5d86959, 2 from 28672f8, and 3 from 0c9c758.
+"""
 
 import tarfile
 
@@ -10,7 +13,7 @@ import run_moe
 from qa_utils import UserError
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 3])
 def released(request, tmp_path):
     with tarfile.open(REPO / f"tests/released_runs/format_{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

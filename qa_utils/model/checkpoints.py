@@ -17,14 +17,10 @@ from qa_utils.data.windows import Windower
 from qa_utils.errors import UserError
 from qa_utils.files import write_json
 from qa_utils.options import WindowOptions
-from qa_utils.run_dir import (
-    SELECTOR_FILE,
-    is_finished_model,
-)
+from qa_utils.run_dir import SELECTOR_FILE, is_finished_model
 
-FORMAT_VERSION = (
-    4  # 1 lacks answer_lengths, 2 the settings after `prompt`, and 3 has a shorter calibration and another guard
-)
+# Format 1 lacks answer_lengths, 2 the settings after `prompt`, and 3 has a shorter calibration and another guard.
+FORMAT_VERSION = 4
 LEAST_ANSWER_LIMIT = 64  # tokens: a hundred short training answers do not prove that no answer is longer
 MODEL_CLASSES = {
     "span": "AutoModelForQuestionAnswering",

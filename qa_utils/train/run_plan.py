@@ -88,7 +88,8 @@ def starting_model(model: ModelOptions) -> str:
     settings = stored_settings(generalist)
     if settings.get("base_model"):
         return settings["base_model"]
-    if settings.get("format_version", 3) < 3 and read_record(generalist, "config.json")["model_type"] == "distilbert":
+    is_distilbert = read_record(generalist, "config.json")["model_type"] == "distilbert"
+    if settings.get("format_version") in (1, 2) and is_distilbert:
         return SQUAD_DISTILBERT  # those formats store no name, and this was their default
     raise UserError(f"{generalist} does not say which model it started from; name it with --model_name_or_path")
 

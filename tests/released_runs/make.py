@@ -22,5 +22,6 @@ with TemporaryDirectory() as scratch, tarfile.open(sys.argv[1], "w:xz") as archi
     call(adapt, data_dir=data, run_dir=folder / "run", model_name_or_path=start, learning_rate=1e-2)
     asked = [record for domain in ("fruit", "ships", "tools") for record in make_records(domain, 10, "asked")]
     questions = write_records(folder / "asked.jsonl", asked)
-    call(run_moe, run_dir=folder / "run", predict_file=questions, output_dir=folder / "answers")
+    exact = {"exact": True} if hasattr(run_moe.AnswerOptions, "exact") else {}  # the first release has no shortcuts
+    call(run_moe, run_dir=folder / "run", predict_file=questions, output_dir=folder / "answers", **exact)
     archive.add(folder, ".")
