@@ -23,6 +23,7 @@ from qa_utils.data.document_files import find_documents, is_own_page, name_in_sh
 from qa_utils.data.documents import Document
 from qa_utils.data.sheet_labels import log_list
 from qa_utils.data.sheets import SHEET_SUFFIXES, Row, write_csv
+from qa_utils.data.workbooks import MAX_ROWS
 from qa_utils.errors import UserError
 from qa_utils.files import atomic_path, digest
 from qa_utils.options import DEFAULT_MODEL, AnswerOptions, ExpertOptions, WindowOptions, require
@@ -30,7 +31,7 @@ from qa_utils.predict.extraction import ACCEPT_FROM, answer_documents, cell_rows
 from qa_utils.predict.progress import Progress, file_state, open_progress
 from qa_utils.report.highlights import write_page
 from qa_utils.report.precision import run_threshold
-from qa_utils.report.workbook import MAX_ROWS, write_workbook
+from qa_utils.report.workbook import write_workbook
 from qa_utils.run_dir import GENERALIST, RunModels, find_models
 
 SAMPLE = Path(__file__).parent / "sample_data"

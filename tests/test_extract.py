@@ -132,6 +132,18 @@ def test_users_text_stays_text(sheet, tmp_path):
     assert labels(sheet) == {"Who?": ("=1+1",)}
 
 
+def test_text_that_looks_like_a_workbooks_own_xml_stays_text(model, tmp_path):
+    sheet, text = tmp_path / "answers.xlsx", "<r>Acme R & D</r>"
+    (tmp_path / "docs/a.txt").write_text(text)
+    run(sheet)
+    workbook = openpyxl.load_workbook(sheet)
+    workbook.create_sheet("Notes").append([text])
+    workbook.save(sheet)
+    run(sheet)
+    assert column(sheet, "evidence")[0] == text
+    assert openpyxl.load_workbook(sheet)["Notes"]["A1"].value == text
+
+
 def test_the_overview_and_the_page_show_the_corrections(model, tmp_path):
     run(sheet := tmp_path / "answers.xlsx")
     edit(sheet, {1: {"checked": "x"}, 2: {"checked": "x", "answer": "2015-06-02"}})

@@ -7,16 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from qa_utils.data.tables import HEADER_LINES
 from qa_utils.errors import UserError
 
-HEADER_ROWS = 20  # how far down a header may stand, under titles and empty rows
+MAX_CELL_CHARACTERS, MAX_ROWS = 32_767, 1_048_575  # Excel's limits; the header takes one more row
 
 
 def workbook_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place and its cells by header, from the first tab that has a header."""
     for title, rows in workbook_tabs(path):
         numbered = enumerate(rows, 1)
-        header = next((row for _, row in islice(numbered, HEADER_ROWS) if is_header(row)), None)
+        header = next((row for _, row in islice(numbered, HEADER_LINES) if is_header(row)), None)
         if header is None:
             continue
         names = [name.strip().casefold() for name in header if name.strip()]

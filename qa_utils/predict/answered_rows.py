@@ -13,9 +13,9 @@ import xlsxwriter
 
 from qa_utils.data.reader import InputRow
 from qa_utils.data.tables import Row
+from qa_utils.data.workbooks import MAX_CELL_CHARACTERS, MAX_ROWS
 from qa_utils.predict.answers import Answer
 
-MAX_CELL_CHARACTERS, MAX_ROWS = 32_767, 1_048_575  # Excel's limits; the header takes one more row
 ANSWER_COLUMNS = ("predicted_answer", "predicted_score", "prediction_id")
 CUT_MARK = " [cut: too long for a cell]"
 
@@ -66,8 +66,6 @@ def _cells_by_column(record: dict[str, Any]) -> dict[tuple[str, int], Any]:
 def _as_text(cell: Any) -> str:
     text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)
     text = text.encode(errors="replace").decode()  # an unused or skipped cell may hold half of a surrogate pair
-    if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter 3.2 would write it as raw XML
-        text += " "
     if len(text) > MAX_CELL_CHARACTERS:
         return text[: MAX_CELL_CHARACTERS - len(CUT_MARK)] + CUT_MARK
     return text

@@ -10,11 +10,11 @@ from urllib.parse import quote
 from qa_utils.data.sheet_labels import accepted
 from qa_utils.data.sheets import COLUMNS, Row, question_key
 from qa_utils.data.tables import column_key
-from qa_utils.data.workbooks import workbook_tabs
+from qa_utils.data.workbooks import MAX_CELL_CHARACTERS, MAX_ROWS, workbook_tabs
 from qa_utils.errors import UserError
 
 ANSWERS, OVERVIEW = "Answers", "Overview"
-MAX_ROWS, MAX_LINKS, MAX_CELL_CHARACTERS = 1_048_575, 65_530, 32_767  # Excel's, for a tab and a cell
+MAX_LINKS = 65_530  # Excel's limit for a tab
 WIDTHS = {
     "document": 40,
     "question": 34,
