@@ -154,10 +154,12 @@ def train_span_model(options: Options) -> TrainingResult:
     loss = LOSSES[options.objective.loss]
     task = span_task(accelerator, checkpoint, windower, SpanHead(model), depth, data, loss, options.training, may_drop)
     task.identity["freeze_embeddings"] = (keeps_embeddings and not depth) or None
+    training = options.training
     if options.learn_held_out:
-        task = held_out_task(task, data, Path(start), options.training.seed)
+        task = held_out_task(task, data, Path(start), training.seed)
+        training = replace(training, keep_best_epoch=False)  # no unseen question is left to pick one
     recipe = choose_recipe(options, is_expert, checkpoint, data)
-    return train(accelerator, task, recipe, options.training, output_dir)
+    return train(accelerator, task, recipe, training, output_dir)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -12,6 +12,7 @@ from conftest import call, make_data, make_records, read_json, read_jsonl, read_
 from launching import before_call
 
 import adapt
+import report
 import run_moe
 import train_qa
 from qa_utils import UserError, load
@@ -86,6 +87,17 @@ def test_held_out_questions_judge_the_run_and_are_then_learned(tmp_path, single)
     with pytest.raises(UserError, match="has learned the questions that were held out"):
         call(run_moe, run_dir=result.run_dir, train_file=job["train_file"], output_dir=tmp_path / "again")
     assert adapt.adapt(**job, run_dir=result.run_dir) == result
+
+
+def test_learning_the_held_out_questions_keeps_the_fit_and_claims_no_dev_score(tmp_path, single, capsys):
+    first_stage, folder = single[0].run_dir / "generalist", tmp_path / "model"
+    second_stage = {"model_name_or_path": first_stage, "learn_held_out": True, "keep_best_epoch": True}
+    call(train_qa, **single[1] | second_stage, output_dir=folder)
+    assert "dev f1" not in capsys.readouterr().out and "f1" not in read_json(folder / "all_results.json")
+    before, after = (read_json(each / "config.json")["qa_settings"] for each in (first_stage, folder))
+    assert before["calibration"] and after["calibration"] == before["calibration"]
+    report.main(["--result_dirs", str(folder), "--output_dir", str(tmp_path)])
+    assert "training loss" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_several_domains_still_share_a_trunk_after_learning_what_was_held_out(tmp_path, single):

@@ -26,10 +26,12 @@ def held_out_task(task: Task, data: TrainingSet, first_stage: Path, seed: int) -
     held_out, others = np.flatnonzero(data.is_in_dev), np.flatnonzero(~data.is_in_dev)
     items = np.concatenate([held_out, np.random.default_rng(seed).permutation(others)[: len(held_out)]])
     # No unseen question is left to fit on, so the threshold and the calibration stay as they were.
-    results = read_record(first_stage, SCORES)
-    fitted = {name: results[name] for name in ("null_threshold", "calibration", task.metric) if name in results}
+    first_results = read_record(first_stage, SCORES)
+    fitted = {name: first_results[name] for name in ("null_threshold", "calibration") if name in first_results}
 
     def losses(model: nn.Module, indices: Sequence[int]) -> Tensor:
         return task.losses(model, items[list(indices)].tolist())
 
-    return replace(task, sizes=task.sizes[items], losses=losses, evaluate=lambda: fitted)
+    return replace(
+        task, sizes=task.sizes[items], losses=losses, evaluate=lambda: {}, review=lambda results: results | fitted
+    )
