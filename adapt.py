@@ -259,7 +259,8 @@ def run_adaptation(options: Options) -> Adaptation:
     start_processes()
     run_dir, results = options.run_dir, options.run_dir / RESULTS
     with RunUpdate(run_dir) as update:
-        check_output_folder(results, [example for _, dev in splits.values() for example in dev])
+        if update.is_writable:
+            check_output_folder(results, [example for _, dev in splits.values() for example in dev])
         flags = chosen_flags(options.model, options.windows, options.objective, options.training)
         flags[GATE] |= {"gate_type": options.gate_type, "threshold": options.threshold}
         if options.keep_held_out:
@@ -267,15 +268,17 @@ def run_adaptation(options: Options) -> Adaptation:
         plan = in_main_process(
             lambda: plan_run(run_dir, options.data, splits, flags, options.training.overwrite_output_dir)
         )
+        if plan.new and not update.is_writable:
+            raise UserError(f"{run_dir} is read-only, and {', '.join(plan.new)} must be trained; copy it elsewhere")
         if plan.new:
             update_run(options, plan, update)
         else:
             log(f"{run_dir} is already trained on this data with these settings")
             folders = {part: run_dir / part for part in plan.domains_of}
             unseen, total = unseen_dev(options, folders)
-            if unseen == total:  # otherwise the stored scores are the only honest ones
+            if unseen == total and update.is_writable:  # otherwise the stored scores are the only honest ones
                 score_dev(options, folders, results)
-        scores, verdict, report = in_main_process(lambda: write_summary(run_dir, list(splits)))
+        scores, verdict, report = in_main_process(lambda: write_summary(run_dir, list(splits), update.is_writable))
     return Adaptation(run_dir=run_dir, scores=scores, verdict=verdict, report=report)
 
 

@@ -17,18 +17,11 @@ from qa_utils.options import AnswerOptions, WindowOptions
 from qa_utils.predict.calibration import abstains, fit_null_threshold
 from qa_utils.predict.grading import Graded, grade
 from qa_utils.predict.loading import load_mixture
-from qa_utils.report.pages import write_pages
+from qa_utils.report.pages import PAGE_FILE, write_pages
 from qa_utils.report.results import read_folder
 from qa_utils.report.tables import section
 from qa_utils.report.verdict import explain, judge
-from qa_utils.run_dir import (
-    GENERALIST,
-    RESULTS,
-    SCORES,
-    VERDICT_FILE,
-    RunModels,
-    read_record,
-)
+from qa_utils.run_dir import GENERALIST, RESULTS, SCORES, VERDICT_FILE, RunModels, read_record
 from qa_utils.runtime import in_main_process, map_in_parallel
 
 
@@ -62,15 +55,19 @@ def _answer_at_its_best(
     return grade(examples, answers)
 
 
-def write_summary(run_dir: Path, domains: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], Path]:
-    """Print the stored verdict, and write the report. Returns the scores, the verdict and the page."""
+def write_summary(
+    run_dir: Path, domains: Sequence[str], is_writable: bool
+) -> tuple[dict[str, Any], dict[str, Any], Path]:
+    """Print the stored verdict, and write the report if the run allows. Returns the scores, verdict and page."""
     results = run_dir / RESULTS
     scores, verdict = _stored(results, SCORES), _stored(results, VERDICT_FILE)
     if not set(verdict.get("per_domain", ())) <= set(domains):  # it judged a domain that has been removed since
         verdict = {}
     lines = list(explain(verdict)) if verdict else []
-    folder, notes, tables = section(read_folder(run_dir), baseline=None)
-    *_, page = write_pages([(folder, [*lines, *notes], tables)], results)
+    if is_writable:
+        folder, notes, tables = section(read_folder(run_dir), baseline=None)
+        write_pages([(folder, [*lines, *notes], tables)], results)
+    page = results / PAGE_FILE
     if lines:
         echo("\nVerdict\n" + "\n".join(lines))
     log(f"\nThe run is in {run_dir}, and its report in {page}")

@@ -174,6 +174,19 @@ def test_the_advice_on_removing_a_domain_works(tmp_path, tiny_run, tiny_data):
     assert [reply[0] for reply in replies(run)] == [reply[0] for reply in replies(tiny_run)]
 
 
+def test_a_read_only_run_is_reported_but_not_changed(tmp_path, tiny_run, tiny_data, monkeypatch):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    access = os.access  # root may write anywhere, so permissions alone would show nothing
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: access(path, mode) and not (mode & os.W_OK and Path(path).is_relative_to(run))
+    )
+    before = {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]}
+    assert adapt.adapt(data_dir=tiny_data, run_dir=run).verdict == read_json(run / "results/verdict.json")
+    with pytest.raises(UserError, match="is read-only, and generalist, "):
+        adapt.adapt(data_dir=tiny_data, run_dir=run, seed=1, overwrite_output_dir=True)
+    assert {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]} == before
+
+
 def test_an_emptied_record_is_rebuilt(tmp_path, tiny_run, tiny_data):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     (run / "gate/all_results.json").write_text("")

@@ -10,6 +10,7 @@ from qa_utils.files import atomic_path
 from qa_utils.report.results import BINS, KINDS
 from qa_utils.report.tables import Section, duration
 
+PAGE_FILE = "report.html"
 MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
@@ -45,7 +46,7 @@ def _templates() -> Any:
 def write_pages(sections: Sequence[Section], folder: Path) -> list[Path]:
     pages = {
         folder / "report.md": "\n\n".join(markdown(sections)) + "\n",
-        folder / "report.html": render("page.html", sections=sections, bins=BINS, kinds=KINDS, duration=duration),
+        folder / PAGE_FILE: render("page.html", sections=sections, bins=BINS, kinds=KINDS, duration=duration),
     }
     for path, content in pages.items():
         with atomic_path(path) as temporary:

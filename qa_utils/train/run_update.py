@@ -43,6 +43,7 @@ class RunUpdate:
         self.final = self.work / "final"  # the same, once they have learned the held-out ones
         self.assembled = self.work / "assembled"  # the new run, until it is whole
         self.lock = FileLock(self.work / "lock")
+        self.is_writable = in_main_process(lambda: not run_dir.is_dir() or os.access(run_dir, os.W_OK))
 
     def __enter__(self) -> Self:
         def begin() -> None:
@@ -51,7 +52,8 @@ class RunUpdate:
             if (self.run_dir / READY).is_dir():  # the last job was killed while it published
                 self._copy_over()
 
-        in_main_process(begin)
+        if self.is_writable:
+            in_main_process(begin)
         return self
 
     def __exit__(self, *_: object) -> None:
