@@ -16,9 +16,12 @@ from qa_utils.run_dir import (
     GATE,
     GATE_HEAD_FILE,
     GENERALIST,
+    POOL_FILE,
+    READOUT_FILE,
     RESULTS,
     SCORES,
     SELECTOR_FILE,
+    VERDICT_FILE,
     expert_part,
     is_finished_model,
     run_models,
@@ -37,11 +40,11 @@ MODEL_FILES = (
     "model-*.safetensors",
     "tokenizer.json",
     GATE_HEAD_FILE,
-    "readout.safetensors",
+    READOUT_FILE,
 )
 LABEL_TEXT_FILES = {
     SELECTOR_FILE: "your questions, and lists of words from your labelled documents",
-    "demonstrations.jsonl": "your training questions and the sentences that answer them",
+    POOL_FILE: "your training questions and the sentences that answer them",
 }
 
 
@@ -65,7 +68,7 @@ def push_to_hub(run_dir: str | Path, repo_id: str, private: bool = True, include
     base_model = next((each["base_model"] for each in settings if each.get("base_model")), None)
     domains = sorted({domain for each in settings for domain in each.get("domains", [])})
     scores = _read_json(run_dir / RESULTS / SCORES)
-    verdict = _read_json(run_dir / RESULTS / "verdict.json")
+    verdict = _read_json(run_dir / RESULTS / VERDICT_FILE)
     try:
         url = api.create_repo(repo_id, private=private, exist_ok=True)
         earlier = _earlier_files(api, url.repo_id, private)

@@ -15,9 +15,17 @@ READY = ".ready"  # in a run's folder: a whole new run, which answers while it i
 RECORD = "run.json"  # in a model's folder: all that its training depended on
 HISTORY, SCORES, VERDICT_FILE = "history.json", "all_results.json", "verdict.json"
 SELECTOR_FILE, GATE_HEAD_FILE = "selector.json", "gate_head.safetensors"
+READOUT_FILE, POOL_FILE = "readout.safetensors", "demonstrations.jsonl"  # of a prompted model
 EARLIER = "earlier"  # in RESULTS: those from before a domain was added, whose questions have been learned since
 # What a model that is being replaced may have, and its successor not.
-OPTIONAL_MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", SELECTOR_FILE, GATE_HEAD_FILE)
+OPTIONAL_MODEL_FILES = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    SELECTOR_FILE,
+    GATE_HEAD_FILE,
+    READOUT_FILE,
+    POOL_FILE,
+)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import run_moe
 import train_icl
+import train_qa
 from qa_utils.data.examples import Example
 from qa_utils.errors import UserError
 from qa_utils.model.batches import Batch
@@ -180,6 +181,13 @@ def test_another_prompt_is_another_run_and_replacing_one_leaves_none_of_its_text
         fit(folder, template=TEMPLATE, learning_rate=1e-2, num_train_epochs=4)
     fit(folder, overwrite_output_dir=True, max_train_samples=2)
     assert read_jsonl(folder / "demonstrations.jsonl") == []
+
+
+def test_a_plain_model_in_a_prompted_ones_place_leaves_none_of_its_text(trained, tiny_model, tiny_data, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    job = {"data_dir": tiny_data, "model_name_or_path": tiny_model, "max_train_samples": 2}
+    call(train_qa, **job, output_dir=folder, overwrite_output_dir=True)
+    assert not {"demonstrations.jsonl", "readout.safetensors"} & {path.name for path in folder.iterdir()}
 
 
 def test_equal_prompts_blend_on_one_trunk_and_others_are_refused(fit, trained, qa, tmp_path):

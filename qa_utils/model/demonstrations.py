@@ -16,8 +16,8 @@ from qa_utils.data.hold_out import context_keys
 from qa_utils.data.text import canonical, sentence_spans
 from qa_utils.errors import UserError
 from qa_utils.files import write_jsonl
+from qa_utils.run_dir import POOL_FILE
 
-POOL_FILE = "demonstrations.jsonl"
 # The index keeps, for each token, only the questions in which it weighs most. That bounds the cost of a search.
 MOST_PER_TOKEN = 256
 
