@@ -20,8 +20,9 @@ import adapt
 import run_moe
 from qa_utils.cli import from_keywords, parse, run
 from qa_utils.data.examples import Example
+from qa_utils.data.hold_out import context_keys
 from qa_utils.data.reader import ReadOptions, read_examples
-from qa_utils.data.splits import context_keys, domain_of
+from qa_utils.data.splits import domain_of
 from qa_utils.errors import UserError
 from qa_utils.files import digest, write_jsonl
 from qa_utils.options import DEFAULT_MODEL

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,9 @@ def digest(parts: Iterable[Any]) -> str:
     return hasher.hexdigest()
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Path, algorithm: Callable[[], Any] = xxhash.xxh3_128) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def cache_dir(name: str) -> Path:

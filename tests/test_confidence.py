@@ -17,7 +17,7 @@ from qa_utils.data.examples import Example
 from qa_utils.metrics import score_quality
 from qa_utils.predict.answers import rescale_n_best
 from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, evidence, fit_calibration, sigmoid
-from qa_utils.predict.decoding import Span
+from qa_utils.predict.decoding import ScoredSpan
 from qa_utils.predict.extraction import ACCEPT_FROM
 from qa_utils.train.span_task import fit_on_dev
 
@@ -93,7 +93,9 @@ def test_calibration_error_and_auroc():
 
 @given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=6), st.floats(0, 1), st.booleans())
 def test_the_n_best_stay_in_order_and_share_at_most_one(weights, score, abstains):
-    spans = [Span(str(at), 0, 1, weight / sum(weights)) for at, weight in enumerate(sorted(weights, reverse=True))]
+    spans = [
+        ScoredSpan(str(at), 0, 1, weight / sum(weights)) for at, weight in enumerate(sorted(weights, reverse=True))
+    ]
     scores = [span.score for span in rescale_n_best(score, spans, abstains)]
     assert scores[0] == score
     assert all(a >= b - 1e-9 for a, b in pairwise(scores))

@@ -17,7 +17,7 @@ from qa_utils.data.reader import read_examples
 from qa_utils.data.sheets import COLUMNS
 from qa_utils.data.workbooks import workbook_rows
 from qa_utils.predict import extraction, loading
-from qa_utils.predict.decoding import Span
+from qa_utils.predict.decoding import ScoredSpan
 
 PATTERNS = {"Who?": r"Acme|Birch|=\S+|<script>\S+", "When?": r"May \d+, 2014", "Law?": "Ohio"}
 LEASE = "Acme lets the shop to Birch. It opens on May 20, 2014 and shuts on 2 June 2015."
@@ -37,8 +37,8 @@ class Matcher:
 
     def answer_one(self, example):
         matches = re.finditer(self.patterns[example.question], example.context)
-        listed = [Span(match[0], *match.span(), 0.95 - match.start() / 1000) for match in matches]
-        n_best = listed or [Span("", 0, 0, 0.4), Span(example.context[:3], 0, 3, 0.1)]
+        listed = [ScoredSpan(match[0], *match.span(), 0.95 - match.start() / 1000) for match in matches]
+        n_best = listed or [ScoredSpan("", 0, 0, 0.4), ScoredSpan(example.context[:3], 0, 3, 0.1)]
         return SimpleNamespace(listed=listed, n_best=n_best, score=n_best[0].score)
 
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from qa_utils.data.answer_spans import Span
 from qa_utils.data.examples import Example
 from qa_utils.data.text import sentence_spans, whole_occurrences
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)

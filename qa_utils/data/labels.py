@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from qa_utils.data.answer_spans import Span
 from qa_utils.data.text import whole_occurrences
 from qa_utils.data.windows import Label, Question, Window, Windower
 from qa_utils.errors import UserError
-
-Span = tuple[int, int]
 
 
 def occurrences(context: str, spans: Sequence[Span]) -> list[Span]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from qa_utils.errors import UserError
-from qa_utils.files import cache_dir, digest
+from qa_utils.files import cache_dir, checksum, digest
 
 MRQA_URL = "https://s3.us-east-2.amazonaws.com/mrqa/release/v2"
 FEW_SHOT = ("duorc", "race", "relation_extraction")
@@ -168,5 +168,4 @@ def resume_download(url: str, partial: Path) -> None:
 
 
 def md5_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    return checksum(path, lambda: hashlib.md5(usedforsecurity=False))

@@ -10,10 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from qa_utils.data.answer_spans import Span
 from qa_utils.data.examples import Example
 from qa_utils.data.text import canonical, sentence_spans
 
-Span = tuple[int, int]
 PASSAGE = 1200  # characters: about one window, with room to spare for the question
 LONGEST_SENTENCE = 600  # characters; longer ones, such as tables, are ranked in pieces
 OPENING = 1800  # characters that fill a first window

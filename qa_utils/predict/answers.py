@@ -12,7 +12,7 @@ from qa_utils.model.checkpoints import Settings
 from qa_utils.options import AnswerOptions
 from qa_utils.predict.calibration import UNCALIBRATED, UNCALIBRATED_CELL, abstains, evidence, scored_words, sigmoid
 from qa_utils.predict.decoding import (
-    Span,
+    ScoredSpan,
     SpanScores,
     best_spans,
     length_scores,
@@ -21,7 +21,7 @@ from qa_utils.predict.decoding import (
     probability_of,
 )
 
-NO_ANSWER = Span("", 0, 0, 0.0)
+NO_ANSWER = ScoredSpan("", 0, 0, 0.0)
 # How far, in logits, a list's further answers may trail its best. Only a sheet teaches a model to keep lists close.
 LIST_GAP, UNTAUGHT_LIST_GAP = 4.0, 1.0
 CELL_ANSWER_LIMIT = 768  # tokens: a clause of several hundred words
@@ -42,8 +42,8 @@ class Answer:
     gate_confidence: float | None = None
     logit: float | None = None  # the highest start + end logit of any span
     null_margin: float | None = None  # how far "no answer" led the best span, for a model that can abstain
-    n_best: list[Span] = field(default_factory=list)
-    listed: list[Span] = field(default_factory=list)  # for a cell: all its answers, best first; empty for none
+    n_best: list[ScoredSpan] = field(default_factory=list)
+    listed: list[ScoredSpan] = field(default_factory=list)  # for a cell: all its answers, best first; empty for none
 
     def to_record(self) -> dict[str, Any]:
         record = {name: value for name, value in vars(self).items() if name != "listed"}
@@ -114,13 +114,13 @@ def decode(
     )
 
 
-def rescale_n_best(score: float, spans: list[Span], is_abstaining: bool) -> list[Span]:
+def rescale_n_best(score: float, spans: list[ScoredSpan], is_abstaining: bool) -> list[ScoredSpan]:
     """Give the answer its score. The other spans keep their ratios, stay under it, and share at most the rest."""
     first, *others = [NO_ANSWER, *spans] if is_abstaining else spans
     scale = min((1 - score) / max(1 - first.score, 1e-6), score / spans[0].score)
     return [first._replace(score=score), *(span._replace(score=span.score * scale) for span in others)]
 
 
-def rescale_list(score: float, spans: list[Span]) -> list[Span]:
+def rescale_list(score: float, spans: list[ScoredSpan]) -> list[ScoredSpan]:
     """A list's answers can all be right, so their scores need not share anything. They only keep their order."""
     return [span._replace(score=score * math.sqrt(span.score / spans[0].score)) for span in spans]

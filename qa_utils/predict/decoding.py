@@ -22,7 +22,7 @@ BARRED = np.float32(-np.inf)  # the logit of what is not allowed
 LOWEST = np.finfo(np.float32).min  # and a floor under all that is
 
 
-class Span(NamedTuple):
+class ScoredSpan(NamedTuple):
     answer: str
     start: int
     end: int
@@ -139,10 +139,10 @@ class SpanScores:
             done, count = count, 8 * count
             best = self._search(count)
 
-    def span(self, candidate: Candidate) -> Span:
+    def span(self, candidate: Candidate) -> ScoredSpan:
         """With its softmax probability among all allowed spans."""
         text = self.question.example.context[candidate.start : candidate.end]
-        return Span(text, candidate.start, candidate.end, math.exp(candidate.score - self.log_total))
+        return ScoredSpan(text, candidate.start, candidate.end, math.exp(candidate.score - self.log_total))
 
 
 def _logit_runs(question: Question, logits: Sequence[np.ndarray]) -> list[tuple[int, np.ndarray]]:
@@ -186,9 +186,9 @@ def length_scores(answer_lengths: Sequence[float] | None, width: int) -> np.ndar
     return -np.minimum(((logs - mean) / spread) ** 2 / 2, MOST_LENGTH_PENALTY) - logs
 
 
-def best_spans(scores: SpanScores, count: int) -> list[Span]:
+def best_spans(scores: SpanScores, count: int) -> list[ScoredSpan]:
     """The best spans with distinct texts."""
-    spans: dict[str, Span] = {}
+    spans: dict[str, ScoredSpan] = {}
     # In a text that repeats itself, nearly every span has one of a few texts.
     for candidate in islice(scores.ranked(), 2000 * count):
         span = scores.span(candidate)
@@ -198,7 +198,7 @@ def best_spans(scores: SpanScores, count: int) -> list[Span]:
     return list(spans.values())
 
 
-def probability_of(answers: Sequence[Span], scores: SpanScores) -> float:
+def probability_of(answers: Sequence[ScoredSpan], scores: SpanScores) -> float:
     """The probability of all the likely spans that would be scored as one of these answers."""
     wanted, outlines = (
         [answer_words(span.answer) for span in answers],
@@ -214,7 +214,7 @@ def probability_of(answers: Sequence[Span], scores: SpanScores) -> float:
     return min(1.0, max(total, answers[0].score))
 
 
-def list_answers(scores: SpanScores, floor: float) -> list[Span]:
+def list_answers(scores: SpanScores, floor: float) -> list[ScoredSpan]:
     """The separate spans that together lead `floor` by most, best first, and each text once.
 
     Starts and ends are scored apart, so a span from one answer's start to the next one's end is as good as either.
@@ -227,7 +227,7 @@ def list_answers(scores: SpanScores, floor: float) -> list[Span]:
     for candidate in candidates:
         lead, chosen = best[bisect_right(ends, candidate.start)]
         best.append(max(best[-1], (lead + candidate.score - floor, [*chosen, candidate])))
-    spans: dict[tuple[str, ...], Span] = {}
+    spans: dict[tuple[str, ...], ScoredSpan] = {}
     for span in map(scores.span, sorted(best[-1][1], reverse=True)):
         spans.setdefault(tuple(answer_words(span.answer)), span)
     return list(spans.values())

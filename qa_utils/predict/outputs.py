@@ -1,19 +1,19 @@
 """The files that a prediction writes. They replace an earlier prediction's, all or none, and never anyone else's."""
 
 import csv
-import hashlib
 import io
 import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from qa_utils.data.examples import Example
 from qa_utils.errors import UserError
-from qa_utils.files import digest, write_json, write_jsonl
+from qa_utils.files import checksum, digest, write_json, write_jsonl
 from qa_utils.predict.answered_rows import AnsweredFile, write_answered_rows
 from qa_utils.predict.answers import Answer
 from qa_utils.predict.grading import Graded, mistakes
@@ -66,7 +66,7 @@ def write_outputs(
             write_jsonl(new / "mistakes.jsonl", mistakes(graded))
             write_jsonl(new / "scores.jsonl", map(Graded.to_record, graded))
             write_json(new / "all_results.json", results)
-        write_json(new / CHECKSUMS, {path.name: _checksum(path) for path in sorted(new.iterdir())})
+        write_json(new / CHECKSUMS, {path.name: checksum(path, sha256) for path in sorted(new.iterdir())})
 
         check_output_folder(folder)  # again, since the user may have edited a file while the model ran
         old.mkdir()
@@ -96,11 +96,6 @@ def _submission(pairs: Iterable[tuple[str, str]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _read_jsonl(path: Path) -> list[Any]:
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
@@ -111,7 +106,9 @@ def _is_our_output(path: Path) -> bool:
         if not (path.parent / CHECKSUMS).exists():
             return _agrees_with_answers(path)
         checksums = json.loads((path.parent / CHECKSUMS).read_bytes())
-        return "answers.jsonl" in checksums and (path.name == CHECKSUMS or checksums[path.name] == _checksum(path))
+        return "answers.jsonl" in checksums and (
+            path.name == CHECKSUMS or checksums[path.name] == checksum(path, sha256)
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

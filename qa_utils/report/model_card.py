@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from qa_utils.report.pages import MARKUP
+from qa_utils.report.pages import escape_markdown
 
 Record = dict[str, Any]
 CARD = """\
@@ -42,9 +42,9 @@ def model_card(
     return CARD.format(
         metadata=metadata.to_yaml(),
         repo_id=repo_id,
-        domains=_escape(", ".join(domains)) or "not recorded",
-        base_model=_escape(base_model or "not recorded"),
-        licence=_escape(str(licence.get("license_name") or licence.get("license") or "unknown")),
+        domains=escape_markdown(", ".join(domains)) or "not recorded",
+        base_model=escape_markdown(base_model or "not recorded"),
+        licence=escape_markdown(str(licence.get("license_name") or licence.get("license") or "unknown")),
         scores=_score_table(scores, domains) if scores else "This run has not been scored.",
         gain=_gain(verdict) if verdict else "",
     )
@@ -55,7 +55,7 @@ def _score_table(scores: Record, domains: Sequence[str]) -> str:
     rows = [(name, row) for name, row in scores["per_domain"].items() if name in domains]
     lines = ["| Domain | Questions | Exact match | F1 |", "|---|---:|---:|---:|"]
     for name, row in [*rows, ("all", scores)]:
-        lines.append(f"| {_escape(name)} | {row['questions']:,} | {row['exact_match']:.2f} | {row['f1']:.2f} |")
+        lines.append(f"| {escape_markdown(name)} | {row['questions']:,} | {row['exact_match']:.2f} | {row['f1']:.2f} |")
     return "\n".join([*lines, "", "These are the questions that the run last scored, usually its dev questions."])
 
 
@@ -68,7 +68,3 @@ def _gain(verdict: Record) -> str:
         f"\nOn {verdict['questions']:,} held-out questions, the run's last training took F1 from "
         f"{verdict['start_f1']:.1f} to {verdict['f1']:.1f}, a change of {verdict['f1_gain']:+.1f}{interval}.\n"
     )
-
-
-def _escape(text: str) -> str:
-    return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -14,20 +14,21 @@ PAGE_FILE = "report.html"
 MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
-def markdown(sections: Sequence[Section]) -> Iterator[str]:
-    def text(words: str) -> str:
-        return MARKUP.sub(r"\\\g<0>", " ".join(words.split()))
+def escape_markdown(text: str) -> str:
+    return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
+
+def markdown(sections: Sequence[Section]) -> Iterator[str]:
     yield "# Results"
     for folder, notes, tables in sections:
-        yield f"## {text(folder.name)}"
-        yield from map(text, notes if tables else ["This folder has trained models, but no answers."])
+        yield f"## {escape_markdown(folder.name)}"
+        yield from map(escape_markdown, notes if tables else ["This folder has trained models, but no answers."])
         for table in tables:
             rule = ["---" if at < table.label_columns else "---:" for at in range(len(table.header))]
-            lines = [table.header, rule, *(map(text, row) for row in table.rows)]
+            lines = [table.header, rule, *(map(escape_markdown, row) for row in table.rows)]
             yield f"### {table.title}"
             yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-            yield from map(text, table.notes)
+            yield from map(escape_markdown, table.notes)
 
 
 def render(template: str, **values: object) -> str:

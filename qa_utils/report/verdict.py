@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qa_utils.data.splits import context_keys
+from qa_utils.data.hold_out import context_keys
 
 if TYPE_CHECKING:
     from qa_utils.predict.grading import Graded

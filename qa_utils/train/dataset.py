@@ -14,9 +14,9 @@ from datasets.arrow_writer import ArrowWriter
 from tqdm import tqdm
 
 from qa_utils.data.examples import COPY_MARK, Example
+from qa_utils.data.hold_out import context_keys
 from qa_utils.data.labels import token_spans, training_windows
 from qa_utils.data.passages import Selector
-from qa_utils.data.splits import context_keys
 from qa_utils.data.windows import Label, Window, Windower, chunks
 from qa_utils.files import atomic_path, cache_dir, checksum, digest
 

@@ -160,7 +160,6 @@ def _route_results(logits: Tensor, data: TrainingSet, domains: list[str]) -> dic
 
 def _on_disk(shape: tuple[int, ...]) -> Tensor:
     """Scratch space that 150,000 questions can fill without filling memory."""
-    cache_dir("scratch").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_dir("scratch")) as file:
         return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
 

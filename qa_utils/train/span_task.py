@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from qa_utils.data.splits import context_keys
+from qa_utils.data.hold_out import context_keys
 from qa_utils.data.windows import Windower
 from qa_utils.metrics import bootstrap, score_answer, summarize_scores
 from qa_utils.model.batches import Batch
