@@ -128,7 +128,8 @@ class TrainingOptions:
     """Let dev pick no weights, in any job. It still fits the score and the threshold for "no answer"."""
     seed: int = 0
     mixed_precision: Precision | None = None
-    """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+    """Default: the launcher's bf16 or fp16, else what the hardware does fast. If one is chosen, dev is answered in it
+    and not in int8, so answer with the same one later."""
     checkpointing_steps: int | None = None
     """Save the state for a resume this often, and after each epoch. Default: every two minutes."""
     trunk_cache_gb: float = 8.0
@@ -189,11 +190,11 @@ class AnswerOptions:
     n_best_size: int = 5
     """How many distinct answers to list."""
     exact: bool = False
-    """Take no shortcuts: read every passage, with the model's whole overlap and without int8."""
+    """Take no shortcuts: read every passage, with the model's whole overlap and without int8 or skimming."""
     null_score_diff_threshold: float | None = None
     """Abstain when "no answer" leads the best span by more. Default: the checkpoint's, or 0 for a SQuAD 2.0 model."""
     mixed_precision: Precision | None = None
-    """Default: the launcher's bf16 or fp16, else what the hardware does fast."""
+    """Default: the launcher's bf16 or fp16, else what the hardware does fast. Choosing one turns int8 off."""
 
     def __post_init__(self) -> None:
         require(self, "threshold", 0, 1)

@@ -1,5 +1,6 @@
 """Skimming keeps a trained model's answers, and applies only where its probe has been checked."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -88,6 +89,24 @@ def test_a_skimmed_answer_does_not_depend_on_the_other_questions(model, monkeypa
 def test_an_empty_context_has_no_answer(model):
     (answer,), windows = skimmed_windows(load(model, "cpu").mixture, [replace(EXAMPLES[0], context="")])
     assert answer.answer == "" and len(windows) == 1
+
+
+@pytest.mark.parametrize("options", [{"mixed_precision": "bf16"}, {"max_seq_length": 12}], ids=["bf16", "short"])
+def test_other_precisions_and_short_windows_are_skimmed_too(model, options):
+    example = replace(EXAMPLES[0], context="pear . red")
+    (answer,), windows = skimmed_windows(load(model, "cpu", **options).mixture, [example])
+    assert windows and answer.answer == "red"
+
+
+def test_threads_share_a_model_that_loaded_silently_without_a_cache(model, tmp_path, monkeypatch, capfd):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QA_ADAPT_CACHE", str(tmp_path / "file/cache"))  # not even root can write under a file
+    monkeypatch.setattr(int8, "LEAST_WIDTH", 32)
+    mixture = load(model, "cpu").mixture
+    assert mixture.experts["generalist"].skimming and capfd.readouterr() == ("", "")
+    alone = [[example] for example in EXAMPLES]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(mixture.answer, alone)) == list(map(mixture.answer, alone))
 
 
 def test_exact_answers_cells_and_blends_are_not_skimmed(model):

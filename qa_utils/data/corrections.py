@@ -96,17 +96,16 @@ class Corrections:
     def _with_notes(self, rows: list[Row], old: Sequence[Row]) -> list[Row]:
         """The user's columns stay with their answer or, if that is gone, go to the cell's first row."""
         answers = [text_digest(row["answer"]) for row in rows]
-        notes: dict[tuple[int, str], dict[str, None]] = {}
+        notes: dict[tuple[int, str], list[str]] = {}
         for row in old:
             answer = text_digest(row["answer"])
+            index = answers.index(answer) if answer in answers else 0
             for column in self.own_columns:
                 if row[column]:
-                    notes.setdefault((answers.index(answer) if answer in answers else 0, column), {})[row[column]] = (
-                        None
-                    )
+                    notes.setdefault((index, column), []).append(row[column])
         rows = list(rows)
         for (index, column), texts in notes.items():
-            rows[index] = Row({**rows[index].cells, column: "; ".join(texts)})
+            rows[index] = Row({**rows[index].cells, column: "; ".join(dict.fromkeys(texts))})
         return rows
 
 

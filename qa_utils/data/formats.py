@@ -19,9 +19,8 @@ from qa_utils.data.workbooks import workbook_rows
 from qa_utils.errors import UserError
 
 Placed = Iterator[tuple[str, Any]]  # each value with its place in the file, such as "line 7"
-JSON_START = re.compile(
-    rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{]|[\[{]\s*$)'
-)  # not a title such as "[Draft] labels"
+# A table's title, such as "[Draft] labels", does not match.
+JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{]|[\[{]\s*$)')
 # A line, a cell or a JSON document is held whole. It may have this many characters, or this many for each byte of
 # the file if that is more, so only a compressed file can reach the limit.
 MAX_HELD_CHARACTERS, MAX_EXPANSION = 100_000_000, 50

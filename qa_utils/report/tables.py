@@ -1,4 +1,4 @@
-"""Result folders as tables: paired_columns the reports' figures, by domain, with intervals, and over seeds."""
+"""Result folders as tables: beside the reports' figures, by domain, with intervals, and over seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def duration(seconds: int) -> str:
 
 
 def comparison_tables(folder: Folder) -> tuple[list[Table], set[str]]:
-    """The reports' tables for which the folder has_any results, and the names of the results in them."""
+    """The reports' tables for which the folder has results, and the names of the results in them."""
     on_benchmark = {name for name, each in folder.results.items() if each.per_domain.keys() <= published.DOMAINS.keys()}
     tables, used = [], set()
 
