@@ -4,15 +4,19 @@ import csv
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
-from conftest import COLOURS, DOMAINS
+from conftest import COLOURS, DOMAINS, call
 from hypothesis import given
 from hypothesis import strategies as st
 
 import adapt
+import train_qa
 from qa_utils import load
 from qa_utils.data.examples import Example
 from qa_utils.data.passages import PASSAGE, Selector
+from qa_utils.predict import answers, calibration
+from qa_utils.train import span_task
 
 QUESTION = "what colour ?"
 
@@ -94,6 +98,17 @@ def test_a_run_keeps_its_selector_and_exact_reads_everything(sheet_run):
         assert answer.listed[0].answer == answer.answer and is_read(mixture.selector.select(cell))
     assert sum(tokens[True]) > 3 * sum(tokens[False])
     assert list(sheet_run.verdict["per_question"]) == [QUESTION]
+
+
+def test_a_sheets_score_is_fitted_on_the_evidence_that_answering_weighs(sheet_run, tmp_path, monkeypatch):
+    weighed, fitted = [], []
+    for module, seen in ((answers, weighed), (span_task, fitted)):
+        monkeypatch.setattr(
+            module, "evidence", lambda *given, seen=seen: seen.append(given[0]) or calibration.evidence(*given)
+        )
+    start, sheet = sheet_run.run_dir / "generalist", sheet_run.run_dir.parent / "labels.csv"
+    call(train_qa, train_file=sheet, model_name_or_path=start, num_train_epochs=1, output_dir=tmp_path)
+    assert fitted and np.allclose(fitted, weighed, atol=1e-4)
 
 
 def test_every_one_of_many_short_contexts_is_read():

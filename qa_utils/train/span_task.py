@@ -24,7 +24,14 @@ from qa_utils.model.skim import to_skimming
 from qa_utils.model.trunk import fingerprint
 from qa_utils.options import TrainingOptions
 from qa_utils.predict.answers import Answer
-from qa_utils.predict.calibration import abstains, evidence, fit_calibration, fit_null_threshold, scored_words
+from qa_utils.predict.calibration import (
+    UNCALIBRATED,
+    abstains,
+    evidence,
+    fit_calibration,
+    fit_null_threshold,
+    scored_words,
+)
 from qa_utils.predict.loading import answers_in_int8
 from qa_utils.predict.mixture import Expert, Mixture
 from qa_utils.run_dir import GENERALIST
@@ -107,8 +114,9 @@ def span_task(
         network = Network(dev_trunk, for_inference(copy.deepcopy(tried), device, dev_dtype), device)
         if is_int8:
             network = to_int8(network, windower)
-        # A threshold that is never reached leaves every best span, with its margin, for the fit.
-        expert = Expert(network, windower, replace(settings, null_threshold=math.inf), data.selector)
+        # The fit needs every best span with its margin, and its plain probability, which a cell's default tempers.
+        unfitted = replace(settings, null_threshold=math.inf, calibration=list(UNCALIBRATED))
+        expert = Expert(network, windower, unfitted, data.selector)
         expert.skimming = to_skimming(network, windower)
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
         return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain, data.has_cells)
