@@ -1,5 +1,7 @@
 """The gate's guard against unseen domains."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from qa_utils.data.examples import Example
 from qa_utils.data.windows import Windower
 from qa_utils.model.general_texts import general_windows
 from qa_utils.model.novelty import NoveltyDetector
-from qa_utils.train.guard import neighbour_folds, resized_copies
+from qa_utils.train.guard import fit_detectors, neighbour_folds, resized_copies
 
 
 def known_share(detector, features, tokens=100, characters=500):
@@ -73,6 +75,25 @@ def test_copies_fit_a_window_and_stay_in_their_fold(max_seq_length):
     for made in (copies, general_windows(windower, 1) + general_windows(windower, 1 / 16)):
         assert max(map(len, made)) == max_seq_length
         assert min(window.context_length for window in made) == round(max_seq_length / 16)
+
+
+def test_the_guard_of_a_large_sheet_knows_each_of_its_questions():
+    class Cells(SimpleNamespace):
+        def __getitem__(self, item):
+            return general_windows(windower, 1)[:1]
+
+    def features(questions):
+        return kinds[questions] + 0.1 * torch.randn(len(questions), 90)
+
+    torch.manual_seed(0)
+    windower, kinds, questions = Windower(make_tokenizer(), 24, 4), torch.randn(10, 90), torch.arange(300) % 10
+    cells = Cells(domains=["sheet"] * 300, contexts=[str(cell // 10) for cell in range(300)])
+
+    def encode(windows):  # general text, or copies of the first question
+        return torch.randn(100, 90) if len(windows) == 100 else features([0] * len(windows))
+
+    (detector,) = fit_detectors(features(questions), cells, ["sheet"], windower, encode).values()
+    assert min(known_share(detector, features([question] * 20), tokens=12) for question in range(10)) > 0.8
 
 
 def short_records(domain, seed):

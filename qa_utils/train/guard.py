@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qa_utils.cli import log
+from qa_utils.data.mrqa import sample
 from qa_utils.data.windows import Window, Windower
 from qa_utils.model.general_texts import general_windows, joined
 from qa_utils.model.novelty import NoveltyDetector
@@ -30,7 +31,8 @@ def fit_detectors(
     for number, domain in enumerate(domains):
         # An augmented copy lies beside its original, and would make the domain look tighter than it is.
         items = [item for item, name in enumerate(data.domains) if name == domain and data.contexts[item] is not None]
-        items = items[:: len(items) // MOST_QUESTIONS + 1]
+        # Not every nth: a sheet repeats its questions in turn, and some would never be seen.
+        items = [items[at] for at in sorted(sample(range(len(items)), MOST_QUESTIONS))]
         contexts = [str(data.contexts[item]) for item in items]
         if len(set(contexts)) < FEWEST_CONTEXTS:
             log(f"{domain} has under {FEWEST_CONTEXTS} contexts, so the gate cannot tell what is unlike it")
