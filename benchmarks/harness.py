@@ -1,6 +1,7 @@
 """What the timing benchmarks share: data folders of any size, and a stopwatch for whole processes."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ from qa_utils.files import write_jsonl
 REPO = Path(__file__).parent.parent
 Command = list[object]
 # Our flags for ranking spans as the stock contenders do, so that F1 shows what the shortcuts cost and nothing else.
-STOCK_DECODING = {"max_answer_length": 30, "length_prior": 0, "null_score_diff_threshold": 1000}
+STOCK_DECODING = {"max_answer_length": 30, "length_prior": 0, "null_score_diff_threshold": math.inf}
 
 
 @dataclass(frozen=True)

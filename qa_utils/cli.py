@@ -14,7 +14,7 @@ import tyro
 
 from qa_utils.errors import TrainingStopped, UserError
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, so nothing that depends on this run may start
 FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
 Options = TypeVar("Options")

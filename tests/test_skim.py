@@ -1,11 +1,12 @@
 """Skimming keeps a trained model's answers, and applies only where its probe has been checked."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import call, make_model, make_records
+from conftest import call, make_data, make_model, make_records
 
 import train_qa
 from qa_utils import load
@@ -34,9 +35,21 @@ def tiny_models_are_skimmed(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("start"), "roberta", max_position_embeddings=65)
+
+
+@pytest.fixture(scope="module")
 def model(tmp_path_factory, tiny_model, tiny_data):
     folder = tmp_path_factory.mktemp("trained")
-    call(train_qa, data_dir=tiny_data, model_name_or_path=tiny_model, learning_rate=1e-2, output_dir=folder)
+    call(
+        train_qa,
+        data_dir=tiny_data,
+        model_name_or_path=tiny_model,
+        learning_rate=1e-2,
+        num_train_epochs=8,
+        output_dir=folder,
+    )
     return folder
 
 
@@ -52,10 +65,9 @@ def skimmed_windows(mixture, examples):
 
 
 @torch.inference_mode()
-@pytest.mark.parametrize("family", skim.KEYS_AND_VALUES)
-def test_with_every_token_picked_the_logits_are_the_models(tmp_path, monkeypatch, family):
+def test_with_every_token_picked_the_logits_are_the_models(tiny_model, monkeypatch):
     monkeypatch.setattr(probe, "PICKED", 64)
-    (expert,) = load(make_model(tmp_path, family), "cpu", mixed_precision="no").mixture.experts.values()
+    (expert,) = load(tiny_model, "cpu", mixed_precision="no").mixture.experts.values()
     batch = Batch([window for question in expert.windower(EXAMPLES) for window in question.windows], CPU)
     torch.testing.assert_close(expert.skimming(batch), expert.network(batch))
 
@@ -107,6 +119,18 @@ def test_threads_share_a_model_that_loaded_silently_without_a_cache(model, tmp_p
     alone = [[example] for example in EXAMPLES]
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(mixture.answer, alone)) == list(map(mixture.answer, alone))
+
+
+def test_a_model_that_may_abstain_is_not_skimmed(tmp_path, model):
+    assert skimming_of(model, null_score_diff_threshold=0) is None
+    data = make_data(tmp_path / "data", ["fruit"], unanswerable=0.4)
+    call(train_qa, data_dir=data, model_name_or_path=model, num_train_epochs=1, output_dir=tmp_path / "abstaining")
+    assert skimming_of(tmp_path / "abstaining") is None
+    assert skimming_of(tmp_path / "abstaining", null_score_diff_threshold=math.inf)
+
+
+def test_other_families_are_not_skimmed(tmp_path):
+    assert skimming_of(make_model(tmp_path, "distilbert")) is None
 
 
 def test_exact_answers_cells_and_blends_are_not_skimmed(model):

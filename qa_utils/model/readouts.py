@@ -14,8 +14,8 @@ from qa_utils.errors import UserError
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import Checkpoint, first_position
 from qa_utils.model.prompts import Prompt, label_words
+from qa_utils.run_dir import READOUT_FILE
 
-READOUT_FILE = "readout.safetensors"
 # Scales the mask's part of the pointer's query, so that at the start the part from the QA head dominates.
 POINTER_SCALE = 0.25
 

@@ -17,11 +17,7 @@ from qa_utils.model.tensor_cache import cached_tensors
 RECIPE = 1  # part of the cache's keys: raise it with any change to how a probe is fitted
 LESSONS = 16  # of the general texts; the others check the probe
 FEWEST_LAYERS = 6  # with fewer, the layers under the probe cannot tell yet where an answer lies
-# The families that can be skimmed, and where a layer keeps the modules that make its keys and values.
-KEYS_AND_VALUES = {
-    "distilbert": ("attention.k_lin", "attention.v_lin"),
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), ("attention.self.key", "attention.self.value")),
-}
+FAMILY = "roberta"  # DistilBERT lost F1 when skimmed, and the others have not been measured
 
 
 class SkimmingTop(nn.Module):
@@ -31,7 +27,6 @@ class SkimmingTop(nn.Module):
         super().__init__()
         self.lower, self.head, self.probe = layers.without_last(2), head, probe
         self.second_last, self.last = layers.stack[-2:]
-        self.key, self.value = map(self.second_last.get_submodule, KEYS_AND_VALUES[layers.encoder.config.model_type])
 
     def forward(self, batch: Batch, trunk_output: Tensor | None) -> Tensor:
         hidden = self.lower(batch, trunk_output)
@@ -43,7 +38,8 @@ class SkimmingTop(nn.Module):
         counts = [int(is_picked.sum()) for is_picked in picks]
 
         # In the first of the two layers the picked tokens still attend to their whole window, so it is exact for them.
-        whole_windows = PickedTokens(counts, batch.lengths, self.key(hidden), self.value(hidden))
+        attention = self.second_last.attention.self
+        whole_windows = PickedTokens(counts, batch.lengths, attention.key(hidden), attention.value(hidden))
         states = self.second_last(hidden[torch.cat(picks)][None], None, pack=whole_windows)
         states = self.last(states, None, pack=PickedTokens(counts, counts))
         picked_logits = self.head(states[0].float(), batch).split(counts)
@@ -63,7 +59,7 @@ def to_skimming(network: Network, windower: Windower) -> Network | None:
     if not (isinstance(top, Top) and isinstance(top.layers, PackedLayers) and isinstance(top.head, SpanHead)):
         return None
     config, stack = top.layers.encoder.config, top.layers.stack
-    if config.model_type not in KEYS_AND_VALUES or config.num_hidden_layers < FEWEST_LAYERS or len(stack) < 2:
+    if config.model_type != FAMILY or config.num_hidden_layers < FEWEST_LAYERS or len(stack) < 2:
         return None
     if network.device.type != "cpu":  # a GPU would wait for each window's picks
         return None

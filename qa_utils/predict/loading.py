@@ -1,5 +1,6 @@
 """Checkpoints to a mixture. Lower layers with equal weights are found here, kept once and run once."""
 
+import math
 import os
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +10,7 @@ from torch import nn
 
 from qa_utils.data.windows import Windower
 from qa_utils.errors import UserError
-from qa_utils.model.checkpoints import Checkpoint, load_checkpoint
+from qa_utils.model.checkpoints import Checkpoint, Settings, load_checkpoint
 from qa_utils.model.encoder import (
     Network,
     SpanHead,
@@ -45,6 +46,13 @@ def allows_int8(options: AnswerOptions, device: torch.device) -> bool:
 def answers_in_int8(checkpoint: Checkpoint, mixed_precision: Precision | None, device: torch.device) -> bool:
     """Trainers ask this, to fit thresholds, limits and calibration in the mode that will answer."""
     return allows_int8(AnswerOptions(mixed_precision=mixed_precision), device) and suits_int8(checkpoint.model.config)
+
+
+def _allows_skimming(options: AnswerOptions, settings: Settings) -> bool:
+    """Skimming lowers the score of "no answer", so it is only for a model that always answers."""
+    forced = options.null_score_diff_threshold
+    threshold = settings.null_threshold if forced is None else forced
+    return not options.exact and threshold in (None, math.inf)
 
 
 def load_mixture(
@@ -94,10 +102,10 @@ def load_mixture(
         checkpoint = checkpoints.pop(path)
         readout = Readout.load(checkpoint) if checkpoint.settings.kind == "icl" else SpanHead(checkpoint.model)
         by_path[path] = expert = Expert(*assemble(checkpoint, readout), checkpoint.settings, checkpoint.load_selector())
-        if not options.exact:
-            expert.skimming = to_skimming(expert.network, expert.windower)
         if checkpoint.is_foreign and learned_to_abstain(expert):
             expert.settings = replace(expert.settings, null_threshold=0.0)
+        if _allows_skimming(options, expert.settings):
+            expert.skimming = to_skimming(expert.network, expert.windower)
     experts = {name: by_path[path] for name, path in expert_paths.items()}
     if gate_path is None:
         return Mixture(experts, None, options)

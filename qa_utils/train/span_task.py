@@ -117,7 +117,7 @@ def span_task(
         # The fit needs every best span with its margin, and its plain probability, which a cell's default tempers.
         unfitted = replace(settings, null_threshold=math.inf, calibration=list(UNCALIBRATED))
         expert = Expert(network, windower, unfitted, data.selector)
-        expert.skimming = to_skimming(network, windower)
+        expert.skimming = None if can_abstain else to_skimming(network, windower)
         answers = list(map_in_parallel(Mixture({GENERALIST: expert}).answer, data.dev, "dev"))
         return fit_on_dev(answers, [example.answers or () for example in data.dev], can_abstain, data.has_cells)
 
