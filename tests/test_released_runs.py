@@ -3,6 +3,7 @@
 Format 1 is from 5d86959, 2 from 28672f8, and 3 from 0c9c758.
 """
 
+import shutil
 import tarfile
 
 import pytest
@@ -10,7 +11,7 @@ from conftest import REPO, call, make_data, read_json, read_jsonl
 
 import adapt
 import run_moe
-from qa_utils import UserError
+from qa_utils import UserError, load
 
 
 @pytest.fixture(params=[1, 2, 3])
@@ -64,3 +65,12 @@ def test_it_keeps_its_models_and_takes_a_new_domain(released):
     changed = {name for name, weights in models(released / "run").items() if weights != before.get(name)}
     assert {name.rpartition("/")[0] for name in changed} == {"experts/tools", "gate"}
     assert read_json(released / "run/results/all_results.json")["gate"]["confusion_matrix"]["tools"]["tools"] == 8
+
+
+def test_deleting_its_gate_gives_it_todays_guard(released):
+    before = models(released / "run")
+    shutil.rmtree(released / "run/gate")
+    adapt_again(released)
+    after = models(released / "run")
+    assert all(after[name] == weights for name, weights in before.items() if not name.startswith("gate"))
+    assert "limit_line" in load(released / "run").mixture.gate.head.detectors[0].tensors
