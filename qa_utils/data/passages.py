@@ -18,7 +18,10 @@ PASSAGE = 1200  # characters: about one window, with room to spare for the quest
 LONGEST_SENTENCE = 600  # characters; longer ones, such as tables, are ranked in pieces
 OPENING = 1800  # characters that fill a first window
 TAUGHT_PASSAGES = 3
-UNTAUGHT_SHARE, FEWEST_UNTAUGHT, MOST_UNTAUGHT = 0.4, 4, 10  # of a context, and in passages
+# A question's own words are a weak guide. How much of a context is read for it: a share, and the most passages.
+UNTAUGHT_READING = (0.7, 25)
+UNTAUGHT_CELL_READING = (0.4, 10)  # a first sheet has many cells, and is there to be corrected
+FEWEST_UNTAUGHT = 4  # passages
 TAUGHT_TERMS = 60  # of a question
 FEWEST_TEACHING_DOCUMENTS = 2  # one answer's words say little about the next document
 # The first six letters of a word serve as its stem. Scripts without spaces get a term for each character.
@@ -150,7 +153,8 @@ def _with_passages(example: Example, profile: Profile | None, needed: Sequence[S
 
 def _search(text: str, example: Example, profile: Profile | None, needed: Sequence[Span]) -> list[Span]:
     if profile is None:
-        budget = int(np.clip(UNTAUGHT_SHARE * len(text), FEWEST_UNTAUGHT * PASSAGE, MOST_UNTAUGHT * PASSAGE))
+        share, most = UNTAUGHT_CELL_READING if example.is_cell else UNTAUGHT_READING
+        budget = int(np.clip(share * len(text), FEWEST_UNTAUGHT * PASSAGE, most * PASSAGE))
     elif profile.opening_share > 0.9:
         budget = (TAUGHT_PASSAGES - 1) * PASSAGE
     else:
