@@ -27,6 +27,8 @@ class SkimmingTop(nn.Module):
         super().__init__()
         self.lower, self.head, self.probe = layers.without_last(2), head, probe
         self.second_last, self.last = layers.stack[-2:]
+        self.key = self.second_last.get_submodule("attention.self.key")
+        self.value = self.second_last.get_submodule("attention.self.value")
 
     def forward(self, batch: Batch, trunk_output: Tensor | None) -> Tensor:
         hidden = self.lower(batch, trunk_output)
@@ -38,8 +40,7 @@ class SkimmingTop(nn.Module):
         counts = [int(is_picked.sum()) for is_picked in picks]
 
         # In the first of the two layers the picked tokens still attend to their whole window, so it is exact for them.
-        attention = self.second_last.attention.self
-        whole_windows = PickedTokens(counts, batch.lengths, attention.key(hidden), attention.value(hidden))
+        whole_windows = PickedTokens(counts, batch.lengths, self.key(hidden), self.value(hidden))
         states = self.second_last(hidden[torch.cat(picks)][None], None, pack=whole_windows)
         states = self.last(states, None, pack=PickedTokens(counts, counts))
         picked_logits = self.head(states[0].float(), batch).split(counts)
