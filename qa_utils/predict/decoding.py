@@ -200,10 +200,8 @@ def best_spans(scores: SpanScores, count: int) -> list[ScoredSpan]:
 
 def probability_of(answers: Sequence[ScoredSpan], scores: SpanScores) -> float:
     """The probability of all the likely spans that would be scored as one of these answers."""
-    wanted, outlines = (
-        [answer_words(span.answer) for span in answers],
-        {answer_outline(span.answer) for span in answers},
-    )
+    wanted = [answer_words(span.answer) for span in answers]
+    outlines = {answer_outline(span.answer) for span in answers}
     context, least, total = scores.question.example.context, 1e-3 * answers[0].score, 0.0
     for score, start, end in islice(scores.ranked(), TOP_SPANS * len(answers)):
         if (probability := math.exp(score - scores.log_total)) < least:
