@@ -68,7 +68,7 @@ class Answerer:
         questions = _listed(questions, "the questions of ask_many")
         contexts = [contexts] * len(questions) if isinstance(contexts, str) else _listed(contexts, "contexts")
         if len(contexts) != len(questions):
-            raise UserError(f"{len(questions)} questions need as many entries in contexts, not {len(contexts)}")
+            raise UserError(f"contexts needs an entry for each question: {len(questions)}, not {len(contexts)}")
         examples = []
         for number, (question, context) in enumerate(zip(questions, contexts, strict=True)):
             texts = [context] if isinstance(context, str) else _listed(context, f"context {number} must be text, or it")

@@ -83,6 +83,10 @@ def echo(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
 def run(main: Callable[[], object]) -> None:
     """Run a script's `main`, turning bad input and failed file operations into a one-line exit."""
     # Collect garbage rarely: scanning the objects that PyTorch and transformers make at import takes over a second.

@@ -78,7 +78,7 @@ def test_several_contexts_compete_and_no_answer_crosses_two(tiny_run):
     [
         ([" "], ["red"], "question 0 is empty"),
         ([QUESTION], [None], "must be text"),
-        ([QUESTION], ["red", "blue"], "1 questions need as many"),
+        ([QUESTION], ["red", "blue"], "an entry for each question: 1, not 2"),
         ([QUESTION], ["x" * 2_000_001], "the limit is 2,000,000"),
         ([QUESTION], [{"key": "red"}], "must be a list, not dict"),
         ([QUESTION], ["red \ud800"], "half of a surrogate pair"),

@@ -1,6 +1,6 @@
 """Runs as each released format's own commit stored them, with released_runs/make.py.
 
-Format 1 is from 5d86959, 2 from 28672f8, and 3 from 0c9c758.
+Format 1 is from 5d86959, 2 from 28672f8, 3 from 0c9c758, and 4 from dafa76b.
 """
 
 import shutil
@@ -14,7 +14,7 @@ import run_moe
 from qa_utils import UserError, load
 
 
-@pytest.fixture(params=[1, 2, 3])
+@pytest.fixture(params=[1, 2, 3, 4])
 def released(request, tmp_path):
     with tarfile.open(REPO / f"tests/released_runs/format_{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

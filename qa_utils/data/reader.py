@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qa_utils.cli import counted
 from qa_utils.data.answer_cells import cell_text, given_answers, mrqa_spans
 from qa_utils.data.answer_spans import Span, find_occurrences, locate
 from qa_utils.data.examples import MAX_CONTEXT_CHARACTERS, Example
@@ -168,7 +169,7 @@ def _read_questions(
     if (unlabelled := sum(example.answers is None for example in examples)) < len(examples) or options.answer_column:
         notes["questions without a label"] = unlabelled
     if counts := ", ".join(f"{note}: {count}" for note, count in notes.items() if count):
-        print(f"{source}: {len(examples)} questions; {counts}{first_fault}", file=sys.stderr)
+        print(f"{source}: {counted(len(examples), 'question')}; {counts}{first_fault}", file=sys.stderr)
     return examples
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from qa_utils.cli import log
+from qa_utils.cli import counted, log
 from qa_utils.data.examples import Example
 from qa_utils.data.hold_out import context_keys, hold_out
 from qa_utils.data.hub_names import parse_hub_name
@@ -279,7 +279,7 @@ def prepare_domains(
                 if os.path.lexists(target):
                     lines.append(f"{target}: already there, left as it is")
                 elif questions := write_split(domain, split, staged, source, skip_md5):
-                    lines.append(f"{target}: {questions:,} questions")
+                    lines.append(f"{target}: {counted(questions, 'question')}")
                     moves[staged] = target
                 else:
                     lines.append(f"{target}: not written, because the source lacks some or all of this split")

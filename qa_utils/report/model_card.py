@@ -5,6 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from qa_utils.cli import counted
 from qa_utils.report.pages import escape_markdown
 
 Record = dict[str, Any]
@@ -65,6 +66,6 @@ def _gain(verdict: Record) -> str:
         low, high = verdict["interval"]
         interval = f" (95% interval: {low:+.1f} to {high:+.1f})"
     return (
-        f"\nOn {verdict['questions']:,} held-out questions, the run's last training took F1 from "
+        f"\nOn {counted(verdict['questions'], 'held-out question')}, the run's last training took F1 from "
         f"{verdict['start_f1']:.1f} to {verdict['f1']:.1f}, a change of {verdict['f1_gain']:+.1f}{interval}.\n"
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qa_utils.cli import counted
 from qa_utils.data.hold_out import context_keys
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def gain_interval(gains: np.ndarray, contexts: Sequence[str]) -> list[float] | N
 def explain(verdict: Record) -> Iterator[str]:
     """A line at a time."""
     yield (
-        f"On {verdict['questions']:,} questions that it had not been trained on, the adapted model scored "
+        f"On {counted(verdict['questions'], 'question')} that it had not been trained on, the adapted model scored "
         f"{verdict['f1']:.1f} F1 out of 100. The starting model, {verdict['start']}, scored {verdict['start_f1']:.1f}."
     )
     yield f"That is a change of {_change(verdict)}."
