@@ -122,6 +122,12 @@ def tune_process(device: torch.device, dtype: torch.dtype, is_int8: bool = False
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
 
 
+def release_memory() -> None:
+    """Hand back the freed memory that glibc keeps, or the next models' mapped files would come on top of it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _fast_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

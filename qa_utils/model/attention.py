@@ -94,7 +94,7 @@ def byte_dropout(values: Tensor, rate: float) -> Tensor:
         return values
     draws = torch.empty(values.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
     cut = min(round(rate * 256), 255)
-    keep = draws.view(torch.uint8)[: values.numel()].view(values.shape).ge_(cut).to(values.dtype)
+    keep = draws.view(torch.uint8)[: values.numel()].view(values.shape).ge_(cut)  # as bytes: backward holds on to it
     return (values * keep).mul_(256 / (256 - cut))
 
 

@@ -26,6 +26,7 @@ from qa_utils.errors import TrainingStopped, UserError
 from qa_utils.model.batches import pack_tokens
 from qa_utils.model.encoder import LAYERS
 from qa_utils.options import Recipe, TrainingOptions, TrainingResult
+from qa_utils.runtime import release_memory
 from qa_utils.train.resume import RESUME_HINT, TrainerOutput, Weights
 
 SECONDS_BETWEEN_SAVES = 120  # not steps or epochs: on a GPU a few-shot epoch takes less time than a save
@@ -70,6 +71,7 @@ def train(
         finally:
             for tracker in accelerator.trackers:
                 tracker.finish()
+        release_memory()
         return TrainingResult(output_dir, folder.read_results())
 
 
