@@ -1,5 +1,7 @@
 """Attention over packed windows, and a dropout that is cheap on a CPU."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,12 +61,44 @@ def attend_one_by_one(
         if is_fused:
             output = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scaling)[0]
         else:
-            scores = (queries * scaling) @ keys.transpose(1, 2)
-            if reach:
-                scores = scores.masked_fill(_distances(scores.shape[-1], scores.device) >= reach, -torch.inf)
-            output = byte_dropout(scores.softmax(-1), dropout) @ values
+            hidden = _distances(keys.shape[1], keys.device) >= reach if reach else None
+            keep, rescaling = _dropout_mask((*queries.shape[:2], keys.shape[1]), dropout) if dropout else (None, 1)
+            output = _RecomputedAttention.apply(queries * scaling, keys, values, hidden, keep)
+            output = output * rescaling if dropout else output
         outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, keep: Tensor | None) -> Tensor:
+    scores = queries @ keys.transpose(1, 2)
+    weights = (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1)
+    return (weights if keep is None else weights * keep) @ values
+
+
+class _RecomputedAttention(torch.autograd.Function):
+    """A window's attention weights are too large to store. Backward works out again those that get a gradient."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(context: Any, *inputs: Any) -> Tensor:
+        context.save_for_backward(*inputs)
+        return _attend(*inputs)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, hidden, keep = context.saved_tensors
+        rows = gradient.any(2).any(0).nonzero().squeeze(1)
+        states = [each.detach().requires_grad_() for each in (queries, keys, values)]
+        with torch.enable_grad():
+            output = _attend(
+                states[0].index_select(1, rows),
+                states[1],
+                states[2],
+                None if hidden is None else hidden[rows],
+                None if keep is None else keep.index_select(1, rows),
+            )
+        return *torch.autograd.grad(output, states, gradient.index_select(1, rows)), None, None
 
 
 def attend_padded(
@@ -85,17 +119,22 @@ def _distances(length: int, device: torch.device) -> Tensor:
     return (positions[:, None] - positions).abs()
 
 
-def byte_dropout(values: Tensor, rate: float) -> Tensor:
-    """Dropout at a rate rounded to 256ths, so that one 64-bit draw decides eight values.
+def _dropout_mask(shape: Sequence[int], rate: float) -> tuple[Tensor, float]:
+    """Which values to keep, and the factor for those. The rate is rounded to 256ths, so one draw decides eight.
 
     PyTorch draws a number for each value, which costs a CPU more than attention itself.
     """
+    count, cut = math.prod(shape), min(round(rate * 256), 255)
+    draws = torch.empty(count // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+    keep = draws.view(torch.uint8)[:count].view(*shape).ge_(cut)  # as bytes: backward holds on to it
+    return keep, 256 / (256 - cut)
+
+
+def byte_dropout(values: Tensor, rate: float) -> Tensor:
     if not rate:
         return values
-    draws = torch.empty(values.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
-    cut = min(round(rate * 256), 255)
-    keep = draws.view(torch.uint8)[: values.numel()].view(values.shape).ge_(cut)  # as bytes: backward holds on to it
-    return (values * keep).mul_(256 / (256 - cut))
+    keep, rescaling = _dropout_mask(values.shape, rate)
+    return (values * keep).mul_(rescaling)
 
 
 class ByteDropout(torch.nn.Dropout):

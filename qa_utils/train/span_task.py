@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from qa_utils.data.windows import Windower
 from qa_utils.metrics import bootstrap, score_answer, summarize_scores
 from qa_utils.model.batches import Batch
 from qa_utils.model.checkpoints import LEAST_ANSWER_LIMIT, Checkpoint, Settings
-from qa_utils.model.encoder import Network, Top, for_inference, make_top, make_trunk
+from qa_utils.model.encoder import Network, Top, for_inference, is_packable, make_top, make_trunk
 from qa_utils.model.int8 import to_int8
 from qa_utils.model.skim import to_skimming
 from qa_utils.model.trunk import fingerprint
@@ -38,7 +39,8 @@ from qa_utils.run_dir import GENERALIST
 from qa_utils.runtime import DTYPES, map_in_parallel
 from qa_utils.train.dataset import TrainingSet
 from qa_utils.train.loop import Task
-from qa_utils.train.losses import LOSS_NAMES, Loss
+from qa_utils.train.losses import LOSS_NAMES, Loss, question_loss
+from qa_utils.train.sampled_gradients import SampledGradients
 
 LEAST_OVERLAP = 32  # tokens
 FEWEST_DEV_CONTEXTS = 8  # to drop an expert: a bootstrap over fewer often takes noise for a loss
@@ -100,10 +102,17 @@ def span_task(
     if settings.answer_overlap != settings.doc_stride:  # equal only if the user chose the overlap, which then holds
         settings = replace(settings, answer_overlap=answer_overlap(data.answer_tokens))
 
+    # Other precisions and GPUs prepare a kernel for each shape. The reports' losses stay as the reports had them.
+    is_sampled = device.type == "cpu" and dtype == torch.float32 and loss is question_loss
+    is_sampled = is_sampled and is_packable(checkpoint.model)
+    gradients = SampledGradients if is_sampled and not options.exact_gradients else nullcontext
+
     def losses(trained_top: nn.Module, indices: Sequence[int]) -> Tensor:
         items = [data[index] for index in indices]
         batch = Batch([window for item in items for window in item], device)
-        return loss(Network(trunk, trained_top, device)(batch), batch, items, can_abstain)
+        with gradients():
+            logits = Network(trunk, trained_top, device)(batch)
+        return loss(logits, batch, items, can_abstain)
 
     is_int8 = answers_in_int8(checkpoint, options.mixed_precision, device)
     dev_dtype = torch.float32 if is_int8 else dtype
