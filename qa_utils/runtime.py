@@ -27,6 +27,7 @@ from qa_utils.errors import UserError
 from qa_utils.options import TrainingOptions
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 MALLOC_THRESHOLDS = {-1: 1 << 28, -3: 1 << 25}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -111,7 +112,7 @@ def pick_precision(requested: str | None, device: torch.device) -> str:
 def tune_process(device: torch.device, dtype: torch.dtype, is_int8: bool = False) -> None:
     """The process-wide settings that training and answering both want."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and padded batches rarely repeat one
-    if platform.libc_ver()[0] == "glibc":
+    if HAS_GLIBC:
         # Stop glibc from releasing freed memory: faulting it back in slows each layer.
         for option, size in MALLOC_THRESHOLDS.items():
             ctypes.CDLL(None).mallopt(option, size)
@@ -124,7 +125,7 @@ def tune_process(device: torch.device, dtype: torch.dtype, is_int8: bool = False
 
 def release_memory() -> None:
     """Hand back the freed memory that glibc keeps, or the next models' mapped files would come on top of it."""
-    if platform.libc_ver()[0] == "glibc":
+    if HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
