@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_network import CPU, FAST, load
 
+import adapt
 import train_qa
+from qa_utils.errors import UserError
 from qa_utils.model.attention import PickedTokens, attend_one_by_one, byte_dropout
 from qa_utils.model.batches import Batch
 from qa_utils.model.encoder import SpanHead, make_top
@@ -78,6 +80,18 @@ def test_only_the_question_loss_in_fp32_is_sampled(
     call(train_qa, **job, **settings, output_dir=tmp_path / "exact", exact_gradients=True)
     default, exact = read_weights(tmp_path / "default"), read_weights(tmp_path / "exact")
     assert any(not torch.equal(default[name], exact[name]) for name in exact) == is_sampled
+
+
+@pytest.mark.parametrize(("script", "part"), [(train_qa, ""), (adapt, "generalist")])
+def test_a_sampled_run_does_not_pass_for_an_exact_one(tmp_path, in_tiny_layers, tiny_model, tiny_data, script, part):
+    job = {"data_dir": tiny_data, "domain": "fruit", "model_name_or_path": tiny_model, "output_dir": tmp_path}
+    call(script, **job)
+    sampled = read_weights(tmp_path / part)
+    with pytest.raises(UserError, match="exact_gradients"):
+        call(script, **job, exact_gradients=True)
+    call(script, **job, exact_gradients=True, overwrite_output_dir=True)
+    exact = read_weights(tmp_path / part)
+    assert any(not torch.equal(sampled[name], exact[name]) for name in exact)
 
 
 @pytest.mark.parametrize("reach", [None, 3])

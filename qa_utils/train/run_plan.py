@@ -64,6 +64,7 @@ def chosen_flags(
         "max_train_windows": objective.max_train_windows,
         "loss": LOSS_NAMES[LOSSES[objective.loss]],
         "requested precision": training.mixed_precision,
+        "exact_gradients": training.exact_gradients or None,
     }
     shared, span = ({name: value for name, value in flags.items() if value is not None} for flags in (shared, span))
     if training.keep_last_epoch or training.keep_best_epoch:

@@ -163,4 +163,5 @@ def span_task(
         checkpoint.save(folder, kept, data.selector if data.has_cells else None)
 
     identity = data.identity | {"starting weights": fingerprint(checkpoint.model), "loss": LOSS_NAMES[loss]}
-    return Task(top, data.sizes, losses, evaluate, data.metric, save, identity | {"freeze_layers": depth}, review)
+    identity |= {"freeze_layers": depth, "exact_gradients": options.exact_gradients or None}
+    return Task(top, data.sizes, losses, evaluate, data.metric, save, identity, review)
