@@ -131,7 +131,7 @@ class TrainingOptions:
     """Default: the launcher's bf16 or fp16, else what the hardware does fast. If one is chosen, dev is answered in it
     and not in int8, so answer with the same one later."""
     exact_gradients: bool = False
-    """Do not sample the tokens with small gradients, as --loss question does on a CPU in fp32 to save time."""
+    """Do not sample the tokens with small gradients, as a CPU in fp32 may do to save time."""
     checkpointing_steps: int | None = None
     """Save the state for a resume this often, and after each epoch. Default: every two minutes."""
     trunk_cache_gb: float = 8.0

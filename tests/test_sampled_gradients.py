@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from conftest import call, make_model, read_weights
+from conftest import call, make_data, make_model, read_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from test_network import CPU, FAST, load
@@ -70,12 +70,14 @@ def test_the_outputs_are_exact_and_the_gradients_close(tmp_path, in_tiny_layers,
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_sampled"), [({}, True), ({"loss": "window"}, False), ({"mixed_precision": "bf16"}, False)]
+    ("settings", "unanswerable", "is_sampled"),
+    [({}, 0, True), ({}, 0.3, False), ({"loss": "window"}, 0, False), ({"mixed_precision": "bf16"}, 0, False)],
 )
-def test_only_the_question_loss_in_fp32_is_sampled(
-    tmp_path, in_tiny_layers, tiny_model, tiny_data, settings, is_sampled
+def test_only_the_question_loss_in_fp32_is_sampled_and_not_for_abstaining(
+    tmp_path, in_tiny_layers, tiny_model, settings, unanswerable, is_sampled
 ):
-    job = {"data_dir": tiny_data, "domain": "fruit", "model_name_or_path": tiny_model, "num_train_epochs": 1}
+    data_dir = make_data(tmp_path / "data", ["fruit"], unanswerable=unanswerable)
+    job = {"data_dir": data_dir, "domain": "fruit", "model_name_or_path": tiny_model, "num_train_epochs": 1}
     call(train_qa, **job, **settings, output_dir=tmp_path / "default")
     call(train_qa, **job, **settings, output_dir=tmp_path / "exact", exact_gradients=True)
     default, exact = read_weights(tmp_path / "default"), read_weights(tmp_path / "exact")

@@ -102,10 +102,11 @@ def span_task(
     if settings.answer_overlap != settings.doc_stride:  # equal only if the user chose the overlap, which then holds
         settings = replace(settings, answer_overlap=answer_overlap(data.answer_tokens))
 
-    # Other precisions and GPUs prepare a kernel for each shape. The reports' losses stay as the reports had them.
-    is_sampled = device.type == "cpu" and dtype == torch.float32 and loss is question_loss
-    is_sampled = is_sampled and is_packable(checkpoint.model)
-    gradients = SampledGradients if is_sampled and not options.exact_gradients else nullcontext
+    # Other precisions and GPUs would prepare a kernel for each size of sample.
+    can_sample = device.type == "cpu" and dtype == torch.float32 and is_packable(checkpoint.model)
+    # The reports' losses stay as the reports had them, and a model that abstains lost F1 by sampling.
+    wants_exact = options.exact_gradients or loss is not question_loss or can_abstain
+    gradients = SampledGradients if can_sample and not wants_exact else nullcontext
 
     def losses(trained_top: nn.Module, indices: Sequence[int]) -> Tensor:
         items = [data[index] for index in indices]
