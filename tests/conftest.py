@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # the tests' Hub is local, and a huge timeout overflows the HTTP client
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
